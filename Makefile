@@ -1,0 +1,35 @@
+PYTHON ?= python3
+PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+PYTEST = .venv/bin/python -m pytest --numprocesses 2
+
+.PHONY: train test test-fast test-exhaustive lint bench
+
+train: .venv/base.stamp
+	.venv/bin/python ppo.py
+
+test: .venv/dev.stamp
+	$(PYTEST)
+
+test-fast: .venv/dev.stamp
+	$(PYTEST) -m "not slow and not exhaustive" -k "not ppo_multigpu or test_copies"
+
+test-exhaustive: .venv/dev.stamp
+	$(PYTEST) -m exhaustive
+
+lint: .venv/dev.stamp
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/bench.stamp
+	.venv/bin/python benchmarks/speed.py
+
+.venv/base.stamp: pyproject.toml constraints.txt
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	$(PIP) $$(grep '^torch==' constraints.txt)
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev.stamp .venv/bench.stamp: .venv/%.stamp: .venv/base.stamp
+	$(PIP) --editable '.[$*]'
+	touch $@
