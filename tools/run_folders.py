@@ -1,0 +1,137 @@
+"""Finds run folders and reads them, for plot.py."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+COLUMNS = ["global_step", "return", "length", "seconds"]
+
+
+class ReadError(Exception):
+    """A file that cannot be read with certainty. The message names it, the cause and the remedy."""
+
+
+@dataclass
+class Run:
+    folder: Path
+    settings: dict[str, Any]
+    episodes: pd.DataFrame
+    is_finished: bool
+
+
+def read_runs(paths: Iterable[Path]) -> list[Run]:
+    """Every run in or below the folders, once each."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = []
+        for folder, children, files in os.walk(path):
+            if {"config.json", "episodes.csv", "checkpoint.pt"} & set(files) and is_run(Path(folder)):
+                found.append(Path(folder))
+                children[:] = [child for child in children if child != "wandb"]
+            children.sort()
+        if not found:
+            raise ReadError(f"no run folder in {path}: a run folder holds config.json and episodes.csv")
+        folders |= {folder.resolve(): folder for folder in found}
+    return [read_run(folder) for folder in folders.values()]
+
+
+def is_run(folder: Path) -> bool:
+    """A lone config.json may be some other program's."""
+    if (folder / "episodes.csv").exists() or (folder / "checkpoint.pt").exists():
+        return True
+    return b'"env_id"' in (folder / "config.json").read_bytes()
+
+
+def read_run(folder: Path) -> Run:
+    try:
+        settings = dict(json.loads((folder / "config.json").read_bytes())["args"])
+        settings["env_id"] = str(settings["env_id"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ReadError(f"cannot read {folder / 'config.json'} ({error!r}): restore it, or move the run") from error
+    is_finished = (folder / "summary.json").exists()
+    path = folder / "episodes.csv"
+    episodes = read_episodes(path, is_finished) if path.exists() else pd.DataFrame(columns=COLUMNS, dtype=float)
+    return Run(folder, settings, episodes, is_finished)
+
+
+def read_episodes(path: Path, is_finished: bool = True) -> pd.DataFrame:
+    """episodes.csv as it was written, or as a spreadsheet saved it again, in the order of training."""
+    data = path.read_bytes()
+    if data.startswith((b"PK", b"\xd0\xcf")):
+        raise ReadError(f"{path} is a workbook: save it again as CSV")
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not is_finished:  # a live or killed run may have written half a row
+        text = text[: text.rfind("\n") + 1]
+    if not text.strip():
+        return pd.DataFrame(columns=COLUMNS, dtype=float)
+
+    skipped, separator, names = find_header(path, text)
+    body = text.split("\n", skipped + 1)[-1] if text.count("\n") > skipped else ""
+    try:
+        table = pd.read_csv(
+            io.StringIO(body or "\n"),
+            sep=separator,
+            names=[*range(len(names) + 1)],
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            index_col=False,
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,
+            dtype=None if separator == "," else str,
+        )
+    except ValueError as error:
+        raise ReadError(f"cannot read {path}: {error}") from error
+    table.index += skipped + 2  # line numbers
+    if (extra := table[len(names)].dropna()).size:
+        raise ReadError(f"{path}, line {extra.index[0]}: more cells than headings; quote numbers that hold commas")
+    table = table[[names.index(name) for name in COLUMNS]].set_axis(COLUMNS, axis=1).dropna(how="all")
+    numbers = pd.DataFrame({name: to_numbers(path, table[name], separator) for name in COLUMNS})
+    for name in "global_step", "length":
+        if (odd := table[name][numbers[name] % 1 != 0]).size:
+            raise ReadError(f"{path}, line {odd.index[0]}: {name} {odd.iloc[0]} is not whole; save without grouping")
+    if not numbers["global_step"].is_monotonic_increasing:
+        line = numbers.index[numbers["global_step"].diff() < 0][0]
+        raise ReadError(f"{path}, line {line}: global_step goes back; undo any sorting, and save without grouping")
+    return numbers.reset_index(drop=True)
+
+
+def find_header(path: Path, text: str) -> tuple[int, str, list[str]]:
+    """How many lines come before the headings, the separator, and the headings."""
+    for number, line in enumerate(text[:10_000].split("\n")):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
+            names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
+            if all(names.count(name) == 1 for name in COLUMNS):
+                return number, separator, names
+    raise ReadError(f"{path} has no row of headings with {', '.join(COLUMNS)} once each: restore it")
+
+
+def to_numbers(path: Path, cells: pd.Series, separator: str) -> pd.Series:
+    """Decimal commas are read where the comma is not the separator. Grouped digits are refused: 1,234 is ambiguous."""
+    text = cells
+    if not pd.api.types.is_numeric_dtype(cells):
+        text = cells.astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
+        may_be_grouped = text.str.fullmatch(r"-?[1-9]\d{0,2}([.,]\d{3})?|-?0")  # true of every cell: no way to tell
+        marked = text.str.contains("[.,]")
+        if separator != "," and marked.any() and may_be_grouped.all() and cells.name != "seconds":
+            first = text[marked].index[0]
+            raise ReadError(f"{path}, line {first}: {text[first]} may hold grouped digits; save as comma-separated CSV")
+        if separator != "," and not text.str.contains(".", regex=False).any():
+            text = text.str.replace(",", ".")
+    numbers = pd.to_numeric(text, errors="coerce").astype(float)
+    if (bad := cells[~np.isfinite(numbers)]).size:
+        found = "is empty" if pd.isna(bad.iloc[0]) else f"'{bad.iloc[0]}' is not a plain number"
+        raise ReadError(f"{path}, line {bad.index[0]}: {cells.name} {found}; remove the row or its number format")
+    return numbers

@@ -1,0 +1,196 @@
+"""Run a script for every combination of settings and seeds, several at a time.
+
+    python tools/sweep.py --out runs/clip --seeds 1 2 3 --grid clip-coef=0.1,0.3 -- my_ppo.py --env-id Acrobot-v1
+
+Each run gets a folder under --out, with its output in a .log file beside it. The same command, run again,
+continues the runs that are unfinished.
+"""
+
+import argparse
+import hashlib
+import itertools
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+from tqdm import tqdm
+
+
+@dataclass
+class Job:
+    folder: Path
+    command: list[str]
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(self.folder.name + ".log")
+
+    @property
+    def receipt(self) -> Path:
+        """Holds the flags with which the run last succeeded. With any others, the script decides what to do."""
+        return self.folder / "sweep.json"
+
+    def flags(self) -> str:
+        return json.dumps(self.command[2:-2])  # without Python, the script and the folder, which may all move
+
+    def is_finished(self) -> bool:
+        has_files = self.receipt.exists() and (self.folder / "summary.json").exists()
+        return has_files and self.receipt.read_text() == self.flags()
+
+    def start(self, gpu: str | None, threads: int) -> subprocess.Popen:
+        environment = os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+        has_threads = any(word.replace("_", "-").startswith("--num-threads") for word in self.command)
+        command = self.command + ([] if has_threads or not threads else ["--num-threads", str(threads)])
+        with self.log.open("a") as log:
+            print(f"$ {shlex.join(command)}", file=log, flush=True)
+            # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+            )
+
+
+def grid_axis(text: str) -> tuple[str, list[str]]:
+    """`name=a,b` as its name and values. JSON values may hold commas."""
+    name, _, listed = text.partition("=")
+    name, values = name.lstrip("-").replace("_", "-"), [value.strip() for value in listed.split(",")]
+    if listed.lstrip().startswith("{"):
+        try:
+            values = [json.dumps(value) for value in json.loads(f"[{listed}]")]
+        except json.JSONDecodeError as error:
+            raise argparse.ArgumentTypeError(f"{text} holds bad JSON: {error}") from error
+    if not name or not all(values):
+        raise argparse.ArgumentTypeError(f"{text} should look like clip-coef=0.1,0.3")
+    return name, list(dict.fromkeys(values))
+
+
+def as_flags(name: str, value: str) -> list[str]:
+    return {"true": [f"--{name}"], "false": [f"--no-{name}"]}.get(value.lower(), [f"--{name}", value])
+
+
+def folder_name(settings: dict[str, str]) -> str:
+    """Readable where it can be, and different for different settings always."""
+    text = ",".join(f"{name}={value}" for name, value in sorted(settings.items()))
+    name = re.sub(r"[^A-Za-z0-9.,=+-]", "_", text)[:150]
+    return name if name == text else f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def make_jobs(args: argparse.Namespace) -> list[Job]:
+    axes = {"seed": [str(seed) for seed in dict.fromkeys(args.seeds)], **dict(args.grid)}  # each seed's runs in turn
+    jobs = []
+    for values in itertools.product(*axes.values()):
+        settings = dict(zip(axes, values, strict=True))
+        flags = [word for name in sorted(settings) for word in as_flags(name, settings[name])]
+        folder = args.out / folder_name(settings)
+        jobs.append(Job(folder, [sys.executable, *args.command, *flags, "--run-dir", str(folder)]))
+    return jobs
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
+    """Run the unfinished jobs, one to a slot. Returns the exit code."""
+    waiting, failed = [job for job in jobs if not job.is_finished()], []
+    running: dict[int, tuple[Job, subprocess.Popen]] = {}
+    signals: list[int] = []
+    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1":
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, frame: signals.append(number))
+    threads, forwarded = max(1, count_cores() // len(slots)), 0
+    try:
+        with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run", disable=None) as bar:
+            while running or (waiting and not signals):
+                for slot, gpu in enumerate(slots):
+                    if slot not in running and waiting and not signals:
+                        job = waiting.pop(0)
+                        running[slot] = job, job.start(gpu, threads)
+                if len(signals) > forwarded:
+                    forwarded = len(signals)
+                    for _, process in running.values():
+                        process.terminate() if forwarded == 1 else process.kill()
+                time.sleep(0.1)
+                for slot, (job, process) in list(running.items()):
+                    if process.poll() is None:
+                        continue
+                    del running[slot]
+                    if process.returncode == 0 and job.folder.is_dir():
+                        job.receipt.write_text(job.flags())
+                    elif not signals:
+                        failed.append(job)
+                    outcome = "finished" if job.is_finished() else "failed" if job in failed else "stopped"
+                    bar.update()
+                    bar.write(f"{outcome}: {job.folder}")
+                    sys.stdout.flush()
+    finally:
+        for _, process in running.values():  # only if we failed ourselves
+            process.terminate()
+    print(f"{sum(job.is_finished() for job in jobs)} of {len(jobs)} runs are finished.")
+    for job in failed:
+        last_lines = job.log.read_text(errors="replace").strip().splitlines()[-3:]
+        print(f"\nFailed: {job.log}", *last_lines, sep="\n    ", file=sys.stderr)
+    if signals:
+        print("Run the same command to continue.")
+    return 128 + signals[0] if signals else int(bool(failed))
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="the folder for all the runs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="default: 1")
+    parser.add_argument(
+        "--grid",
+        type=grid_axis,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FLAG=A,B",
+        help="values to try for a flag; true and false turn a switch on and off",
+    )
+    parser.add_argument("--gpus", nargs="+", metavar="ID", help="one run on each; list one twice for two runs on it")
+    parser.add_argument("--jobs", type=int, help="runs at once; default: one for each core, or for each listed GPU")
+    parser.add_argument("--dry-run", action="store_true", help="print the commands, one a line, and run nothing")
+    parser.add_argument("command", nargs="+", help="after --: the script, and the flags that all runs share")
+    args = parser.parse_args()
+
+    if not os.path.isfile(args.command[0]):
+        parser.error(f"there is no script {args.command[0]}: give its path after --")
+    if args.jobs is not None and args.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    taken = ["seed", "run-dir", *(name for name, _ in args.grid)]
+    shared = {re.sub(r"^--(no-)?|=.*", "", word.replace("_", "-")) for word in args.command if word.startswith("--")}
+    for name in taken:
+        if taken.count(name) > 1 or name in shared:
+            parser.error(f"--{name} is set twice: use --seeds for seeds, --out for folders, and each --grid flag once")
+    return args
+
+
+def main() -> int:
+    args = parse_args()
+    jobs = make_jobs(args)
+    if args.dry_run:
+        print(*(shlex.join(job.command) for job in jobs), sep="\n")
+        return 0
+    gpus = ",".join(args.gpus).split(",") if args.gpus else []
+    count = min(len(jobs), args.jobs or len(gpus) or count_cores())
+    lock = filelock.FileLock(args.out / ".lock", timeout=0)
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        cause = "another sweep is using it" if isinstance(error, filelock.Timeout) else error
+        print(f"Error: cannot use --out {args.out}: {cause}", file=sys.stderr)
+        return 2
+    return run_jobs(jobs, [gpus[i % len(gpus)] if gpus else None for i in range(count)])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
