@@ -1,0 +1,51 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from harness import ROOT, SCRIPTS, Job, Script
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ.pop("DISPLAY", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+load = functools.cache(Script)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--script", help="run only the probes, on this copy of one of the scripts")
+
+
+def pytest_configure(config):
+    if path := config.option.script:
+        config.option.script = str(config.invocation_params.dir / Path(path).expanduser())
+        if not os.path.isfile(config.option.script):
+            raise pytest.UsageError(f"--script: there is no file {config.option.script}")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `script` runs on all four, or on those that its `scripts` mark names."""
+    if "script" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("scripts")
+        copy = metafunc.config.option.script
+        paths = [Path(copy)] if copy else [ROOT / f"{name}.py" for name in (mark.args if mark else SCRIPTS)]
+        metafunc.parametrize("script", [load(path) for path in paths], ids=[path.stem for path in paths])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.script:
+        items[:] = [item for item in items if item.get_closest_marker("probe")]
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    Job.kill_all()

@@ -1,0 +1,202 @@
+"""Launches a script as a user would, and reads its run folder."""
+
+import functools
+import importlib
+import json
+import multiprocessing
+import os
+import re
+import runpy
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ["ppo", "ppo_multigpu", "ppg", "a2c_gae"]
+
+# Forking from a process that has already imported torch saves seconds on every launch.
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["harness", "probes", "torch._dynamo", "torch.utils.tensorboard", "tyro", "pytest"])
+
+
+def words(flags):
+    """Strings are split as by a shell; dicts are --env-kwargs; anything else is one word."""
+    result = []
+    for flag in flags:
+        if isinstance(flag, dict):
+            result += ["--env-kwargs", json.dumps(flag)]
+        else:
+            result += shlex.split(flag) if isinstance(flag, str) else [str(flag)]
+    return result
+
+
+def wait_until(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def run_as_main(path, argv, cwd, log, prepare):
+    os.setsid()
+    os.chdir(cwd)
+    for descriptor in 1, 2:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    if prepare:
+        prepare()
+    sys.argv, sys.path[:0] = [path, *argv], [os.path.dirname(path)]
+    runpy.run_path(path, run_name="__main__")
+
+
+class Job:
+    """A script running in a process group of its own."""
+
+    started = []
+
+    def __init__(self, path, flags, prepare=None):
+        self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115  (it lives as long as the job)
+        self.process = FORK.Process(
+            target=run_as_main, args=(str(path), words(flags), os.getcwd(), self.log.name, prepare)
+        )
+        self.process.start()
+        self.pid = self.process.pid
+        self.started.append(self)
+
+    @property
+    def output(self):
+        return Path(self.log.name).read_text()
+
+    def wait(self, timeout=240):
+        self.process.join(timeout)
+        assert not self.process.is_alive(), f"still running after {timeout} s:\n{self.output}"
+        return self.process.exitcode
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    @classmethod
+    def kill_all(cls):
+        while cls.started:
+            cls.started.pop().signal(signal.SIGKILL)
+
+
+class Folder:
+    """A run folder."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def json(self, name):
+        return json.loads((self.path / f"{name}.json").read_text())
+
+    def checkpoint(self):
+        return torch.load(self.path / "checkpoint.pt", weights_only=True)
+
+    def step(self):
+        return self.checkpoint()["global_step"] if (self.path / "checkpoint.pt").exists() else -1
+
+    def episodes(self):
+        """Columns: global_step, return, length, seconds."""
+        rows = (self.path / "episodes.csv").read_text().splitlines()[1:]
+        return np.array([row.split(",") for row in rows], float).reshape(-1, 4)
+
+    def events(self):
+        return EventAccumulator(str(self.path), size_guidance={"scalars": 0, "histograms": 0}).Reload()
+
+    def chart(self, tag):
+        """Columns: step, value."""
+        return np.array([(event.step, event.value) for event in self.events().Scalars(tag)])
+
+    def contents(self):
+        return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}
+
+
+class Script:
+    def __init__(self, path):
+        self.path, self.name = Path(path).resolve(), Path(path).stem
+
+    @property
+    def module(self):
+        return importlib.import_module(self.name)
+
+    @functools.cached_property
+    def flags(self):
+        return set(re.findall(r"--[a-z0-9-]+", self.run("--help").output))
+
+    def optional(self, **flags):
+        """Those of the flags that this script has."""
+        named = {"--" + name.replace("_", "-"): value for name, value in flags.items()}
+        return " ".join(f"{name} {value}" for name, value in named.items() if name in self.flags)
+
+    def small(self):
+        """A small batch, and little work on it."""
+        work = self.optional(num_minibatches=2, update_epochs=2, e_policy=1, e_value=1, n_iteration=2, e_auxiliary=1)
+        return f"--num-envs 4 --num-steps 8 --total-timesteps 96 --eval-episodes 0 --log-interval 0 --no-cuda {work}"
+
+    def start(self, *flags, prepare=None):
+        return Job(self.path, flags, prepare)
+
+    def run(self, *flags, code=0, prepare=None):
+        job = self.start(*flags, prepare=prepare)
+        assert job.wait() == code, f"{self.path.name} exited with {job.process.exitcode}:\n{job.output}"
+        return job
+
+    def train(self, *flags, folder=None):
+        """Train to the end in a new process."""
+        folder = Folder(folder or tempfile.mkdtemp(prefix="run-", dir="."))
+        folder.output = self.run(*flags, "--run-dir", folder.path).output
+        return folder
+
+    def args(self, *flags):
+        return self.module.parse_args(words([self.small(), *flags]))
+
+
+def same_weights(first, second):
+    first, second = first.checkpoint()["agent"], second.checkpoint()["agent"]
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def has_clean_logs(folder):
+    """For probes:Counter-v0, whose episodes are one step long and all different."""
+    episodes, steps = folder.episodes(), folder.chart("charts/learning_rate")[:, 0]
+    assert len(episodes) == len(set(episodes[:, 1])) == folder.step(), "an episode is missing or repeated"
+    assert (np.diff(episodes[:, [0, 3]], axis=0) >= 0).all(), "episodes.csv goes back"
+    assert (np.diff(steps) > 0).all() and steps[-1] == folder.step(), "TensorBoard goes back"
+    return True
+
+
+class Setup:
+    """A script's agent and collector, for tests that call its functions."""
+
+    def __init__(self, script, *flags):
+        self.module, self.args = script.module, script.args(*flags)
+        self.agent = self.module.make_agent(self.args)
+        self.envs = self.module.make_envs(self.args, list(range(self.args.num_envs)), self.args.env_kwargs)
+        self.collector = self.module.Collector(self.envs, self.agent, self.args)
+
+    def collect(self):
+        return self.collector.collect(0)
+
+    def batch(self, rollout=None):
+        extra = [0.0] if hasattr(self.args, "average_reward_lr") else []
+        return self.module.make_batch(self.agent, rollout or self.collect(), *extra, self.args)
+
+    def perturb(self, scale=0.1):
+        """Move the weights, so that ratios differ from 1 and no gradient is zero by symmetry."""
+        with torch.no_grad():
+            for parameter in self.agent.parameters():
+                parameter.add_(scale * torch.randn_like(parameter))
+
+    def outputs(self, batch):
+        features = self.agent(batch.obs, batch.memory, batch.valid)
+        policy_features, value_features = features if isinstance(features, tuple) else (features, features)
+        return self.agent.policy(policy_features), self.agent.value(value_features)

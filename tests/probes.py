@@ -1,0 +1,287 @@
+"""Tiny environments with known answers. Use them as `--env-id probes:Chain-v0`."""
+
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
+
+
+class Probe(gym.Env):
+    """Subclasses give `observe()`, and `outcome(action)` as (reward, terminated). `t` counts an episode's steps."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, int(self.np_random.random() < 0.5)
+        return self.observation(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"illegal action {action!r} for {self.action_space}"
+        self.t += 1
+        reward, terminated = self.outcome(action)
+        return self.observation(), float(reward), terminated, False, {}
+
+    def observation(self):
+        value = self.observe()
+        return np.array([value], np.float32) if isinstance(value, float) else value
+
+    def observe(self):
+        return 1.0
+
+
+class Constant(Probe):
+    """Never terminates; pass max_episode_steps for a time limit."""
+
+    def __init__(self, reward=1.0):
+        self.reward = reward
+
+    def outcome(self, action):
+        return self.reward, False
+
+
+class Chain(Probe):
+    """A, B, end, with a reward of 1 for the last step."""
+
+    observation_space = spaces.Discrete(3)
+
+    def observe(self):
+        return self.t
+
+    def outcome(self, action):
+        return self.t == 2, self.t == 2
+
+
+class Bandit(Probe):
+    def outcome(self, action):
+        return action == 1, True
+
+
+class Offset(Probe):
+    observation_space, action_space = spaces.Discrete(4, start=5), spaces.Discrete(3, start=-1)
+
+    def observe(self):
+        return 5 + 3 * self.cue
+
+    def outcome(self, action):
+        return action == -1, True
+
+
+class Target(Probe):
+    """The best action is `best`, and it earns 0."""
+
+    def __init__(self, low=10, high=20, best=(17, 20)):
+        self.action_space, self.best = spaces.Box(float(low), float(high), (len(best),)), np.array(best)
+
+    def outcome(self, action):
+        return -np.abs(action - self.best).sum(), True
+
+
+class Recall(Probe):
+    """Name the cue that was shown six steps ago."""
+
+    def observe(self):
+        return 2.0 * self.cue - 1 if self.t == 0 else 0.0
+
+    def outcome(self, action):
+        return self.t == 7 and action == self.cue, self.t == 7
+
+
+class Leak(Probe):
+    """An episode's final observation gives away the next one's answer, so only leaking memory beats chance."""
+
+    answer = 0
+
+    def observe(self):
+        return 2.0 * self.answer - 1 if self.t else 0.0
+
+    def outcome(self, action):
+        reward, self.answer = action == self.answer, self.cue
+        return reward, True
+
+
+class Sign(Probe):
+    """Observations of 1000 +- 1 cannot be told apart without the running statistics."""
+
+    def observe(self):
+        return 999.0 + 2 * self.cue
+
+    def outcome(self, action):
+        return action == self.cue, True
+
+
+class Final(Probe):
+    """Three steps, then a final observation that must never count."""
+
+    def __init__(self, final=999.0):
+        self.final = final
+
+    def observe(self):
+        return self.final if self.t == 3 else float(self.t)
+
+    def outcome(self, action):
+        return 1, self.t == 3
+
+
+class Counter(Probe):
+    """Every episode has a return of its own, so that a repeated row shows. Action 1 earns 1 more."""
+
+    def __init__(self, delay=0.0):
+        self.delay = delay
+
+    def outcome(self, action):
+        time.sleep(self.delay)
+        return int(action) + 1e-3 * self.np_random.random(), True
+
+
+class Faulty(Probe):
+    """Goes wrong on its own step `at`, on `rank` or on every rank."""
+
+    def __init__(self, fault="reward", at=700, rank=None):
+        self.fault, self.steps = fault, 0
+        self.at = at if rank in (None, int(os.environ.get("RANK", 0))) else -1
+
+    def observe(self):
+        return np.inf if (self.fault, self.steps) == ("observation", self.at) else 1.0
+
+    def outcome(self, action):
+        self.steps += 1
+        if self.steps != self.at:
+            return 1, False
+        if self.fault == "exception":
+            raise ZeroDivisionError("a bug in the environment")
+        if self.fault == "death":
+            os._exit(9)
+        if self.fault == "hang":
+            print("hanging", flush=True)
+            time.sleep(60)
+        return {"reward": np.nan, "huge": 1e30}.get(self.fault, 1), False
+
+
+class Ranked(Probe):
+    """Observation and reward are 10 x the rank. It appends the seeds that it is given to `seed_file`."""
+
+    def __init__(self, seed_file=None):
+        self.value, self.seed_file = 10.0 * int(os.environ.get("RANK", 0)), seed_file
+
+    def reset(self, *, seed=None, options=None):
+        if self.seed_file and seed:
+            with open(self.seed_file, "a") as file:
+                file.write(f"{seed}\n")
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return self.value
+
+    def outcome(self, action):
+        return self.value, True
+
+
+class Uneven(Probe):
+    """Ten steps in which action 1 earns 1. Every rank but the first is slow."""
+
+    def outcome(self, action):
+        time.sleep(0.005 * (os.environ.get("RANK", "0") != "0"))
+        return action == 1, self.t == 10
+
+
+class Loop(Probe):
+    """A continuing task. At home, action 0 earns 1 a step; action 1 earns 0 now and 4 on the way back: 2 a step."""
+
+    observation_space, away = spaces.Discrete(2), False
+
+    def observe(self):
+        return int(self.away)
+
+    def outcome(self, action):
+        reward, self.away = (4, False) if self.away else (int(action == 0), action == 1)
+        return reward, False
+
+
+class BlindCartPole(CartPoleEnv):
+    """CartPole with its velocities hidden."""
+
+    def reset(self, **kwargs):
+        obs, info = super().reset(**kwargs)
+        return obs * np.float32([1, 0, 1, 0]), info
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs * np.float32([1, 0, 1, 0]), *rest
+
+
+class Staircase(gym.vector.VectorEnv):
+    """A native vector environment: one-step episodes in which environment i earns i + 1, and the first succeeds."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+    single_observation_space, single_action_space = Probe.observation_space, Probe.action_space
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+    def reset(self, *, seed=None, options=None):
+        self.ended = False
+        return np.ones((self.num_envs, 1), np.float32), {}
+
+    def step(self, actions):
+        self.ended, n = not self.ended, self.num_envs
+        rewards, info = np.arange(1.0, n + 1) * self.ended, {"is_success": np.arange(n) == 0}
+        return np.ones((n, 1), np.float32), rewards, np.full(n, self.ended), np.zeros(n, bool), info
+
+
+OBSERVATIONS = {
+    "scalar": spaces.Box(-1, 1, ()),
+    "matrix": spaces.Box(-5, 5, (2, 3), np.int16),
+    "four-axes": spaces.Box(-1, 1, (2, 2, 2, 2), np.float64),
+    "discrete": spaces.Discrete(4, start=5),
+    "multi-discrete": spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, -1], [0, 7]]),
+    "multi-binary": spaces.MultiBinary((2, 3)),
+    "grid": spaces.Box(0, 255, (7, 7, 3), np.uint8),
+    "bool-grid": spaces.Box(0, 1, (10, 10, 4), bool),
+    "picture": spaces.Box(0, 255, (3, 64, 64), np.uint8),
+    "float-picture": spaces.Box(0, 1, (40, 40, 1)),
+    "nested": spaces.Dict(
+        {
+            "a.b": spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]),
+            "keys": spaces.Box(0, 9, (5, 5, 2), np.uint8),
+            "mission": spaces.Text(5),
+        }
+    ),
+}
+ACTIONS = {
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi-discrete": spaces.MultiDiscrete([[2, 5], [3, 1]], start=[[1, -2], [0, 4]]),
+    "multi-binary": spaces.MultiBinary((2, 2)),
+    "box": spaces.Box(np.float32([[10, -np.inf], [0, -1]]), np.float32([[20, np.inf], [np.inf, -0.5]])),
+    "scalar-box": spaces.Box(2, 3, ()),
+    "integer-box": spaces.Box(0, 3, (2,), np.int32),
+}
+UNSUPPORTED = {"sequence": spaces.Sequence(spaces.Discrete(2)), "text": spaces.Text(3), "dict": OBSERVATIONS["nested"]}
+
+
+class Random(Probe):
+    """Random observations, rewards and episode lengths in any of the spaces above."""
+
+    def __init__(self, obs="matrix", action="discrete", end=0.2):
+        self.observation_space, self.end = (OBSERVATIONS | UNSUPPORTED)[obs], end
+        self.action_space = (ACTIONS | UNSUPPORTED)[action]
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def step(self, action):
+        return super().step(np.asarray(action))
+
+    def outcome(self, action):
+        return self.np_random.normal(), bool(self.np_random.random() < self.end)
+
+
+for probe in Probe.__subclasses__():
+    gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
+gym.register("BlindCartPole-v0", BlindCartPole, max_episode_steps=500)
+gym.register("Staircase-v0", vector_entry_point=Staircase)

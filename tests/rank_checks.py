@@ -1,0 +1,94 @@
+"""Checks that need to look inside several ranks. test_ranks.py launches this under torchrun."""
+
+import itertools
+
+import torch
+from harness import ROOT, Script, Setup, words
+from reference import gradient
+
+import ppo
+import ppo_multigpu as multi
+
+RANK, WORLD_SIZE = multi.RANK, multi.WORLD_SIZE
+
+
+def own_share(*flags):
+    """Every rank collects the same 12 environments alone, with ppo.py, and keeps its own."""
+    setup = Setup(Script(ROOT / "ppo.py"), "--env-id probes:Random-v0 --num-envs 12 --ent-coef 0.1", *flags)
+    batch = setup.batch().map(lambda x: x.chunk(WORLD_SIZE, 1)[RANK])
+    batch.valid[2:] &= RANK > 0  # as if rank 0 had been cut short
+    setup.perturb(0.02)
+    return setup.agent, batch, setup.args
+
+
+def assert_equal_on_all_ranks(agent):
+    for weights in multi.gather(agent.state_dict()):
+        torch.testing.assert_close(weights, agent.state_dict(), rtol=0, atol=0)
+
+
+def check_the_gradient_is_that_of_the_joined_batch(lstm_size, obs, action):
+    agent, batch, args = own_share(f"--lstm-size {lstm_size}", {"obs": obs, "action": action})
+    for part, weights in multi.minibatches(batch, args):
+        agent.zero_grad()
+        multi.ppo_loss(agent, part, weights, args)[0].backward()
+        multi.average_gradients(list(agent.parameters()))
+
+        parts, axis = multi.gather(part), part.valid.ndim - 1
+        assert len({int(each.valid.sum()) for each in parts}) > 1
+        joined = ppo.Batch(
+            {key: torch.cat([each.obs[key] for each in parts], axis) for key in part.obs},
+            *(torch.cat(tensors, axis) for tensors in zip(*(each[1:] for each in parts), strict=True)),
+        )
+        raw = joined.returns - joined.values
+        joined = joined._replace(advantages=(raw - raw[joined.valid].mean()) / raw[joined.valid].std(correction=0))
+        expected = gradient(ppo.ppo_loss(agent, joined, joined.valid / joined.valid.sum(), args)[0], agent)
+        actual = torch.cat([p.grad.flatten() for p in agent.parameters()])
+        assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+def check_a_kl_stop_on_one_rank_stops_all():
+    agent, batch, args = own_share("--target-kl 0.1 --update-epochs 5 --learning-rate 1e-6")
+    batch.log_probs.add_(2.0 * (RANK == 1))
+    optimizer = torch.optim.Adam(agent.parameters(), 1e-6)
+    multi.update(agent, optimizer, batch, args)
+    assert optimizer.state_dict()["state"][0]["step"] == 2
+    assert_equal_on_all_ranks(agent)
+
+
+def check_training_with_unreached_layers():
+    class Edited(multi.Agent):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.unused, self.rare = (torch.nn.Parameter(torch.tensor(1.0 + RANK)) for _ in range(2))
+            agents.append(self)
+
+        def value(self, features):
+            return super().value(features) + (self.rare if RANK == 1 else 0)
+
+    agents, multi.Agent = [], Edited
+    flags = "--env-id probes:Random-v0 --local-num-envs 2 --num-steps 8 --num-minibatches 2 --total-timesteps 200"
+    multi.train(multi.parse_args(words([flags, "--eval-episodes 0 --lstm-size 4 --no-cuda", {"obs": "nested"}])))
+    assert_equal_on_all_ranks(agents[0])
+    assert agents[0].unused == 1 and agents[0].rare != 1
+
+
+def check_fused_adam_gets_gradients_in_its_layout():
+    torch.manual_seed(0)
+    weight, grad = torch.randn(2, 4, 3, 2, 2).unbind()
+    weight = weight.contiguous(memory_format=torch.channels_last).requires_grad_()
+    expected = weight.detach() - 0.1 * grad.sign()
+    if RANK == 0:
+        (weight * grad).sum().backward()
+    multi.clip_and_step(torch.optim.Adam([weight], 0.1, fused=True), 0)
+    torch.testing.assert_close(weight.detach(), expected)
+
+
+if __name__ == "__main__":
+    multi.join_ranks(multi.Args(cuda=False))
+    for lstm_size, spaces in itertools.product([0, 4], [("nested", "multi-discrete"), ("matrix", "box")]):
+        check_the_gradient_is_that_of_the_joined_batch(lstm_size, *spaces)
+    check_a_kl_stop_on_one_rank_stops_all()
+    check_fused_adam_gets_gradients_in_its_layout()
+    check_training_with_unreached_layers()
+    print(f"rank {RANK} passed")
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch
+from harness import Setup
+from reference import gradient, log_prob_and_entropy
+
+pytestmark = pytest.mark.scripts("a2c_gae")
+
+
+def test_one_whole_step_by_hand(script):
+    """With all weights zero, V is the value bias and the policy is the softmax of the policy biases."""
+    flags = "--env-id probes:Constant-v0 --num-envs 1 --num-steps 3 --gamma 0.5 --gae-lambda 0.5"
+    setup = Setup(script, flags, "--vf-coef 0.5 --ent-coef 0.1 --max-grad-norm 0")
+    agent = setup.agent
+    for parameter in agent.parameters():
+        parameter.data.zero_()
+    agent.value_layer.bias.data[0], agent.policy_layer.bias.data[1] = 2, math.log(3)  # probabilities 1/4 and 3/4
+    rollout = setup.collect()._replace(
+        actions=torch.tensor([1, 0, 1]).view(3, 1, 1),
+        rewards=torch.tensor([[3.0], [6.0], [99.0]]),
+        terminated=torch.tensor([[False], [True], [False]]),
+        valid=torch.tensor([[True], [True], [False]]),
+    )
+    logged = script.module.update(agent, torch.optim.SGD(agent.parameters(), 1), setup.batch(rollout), setup.args)
+
+    # TD errors are 3 + 0.5 x 2 - 2 = 2 and 6 - 2 = 4, so the advantages are 2 + 0.25 x 4 = 3 and 4.
+    assert logged["losses/policy_loss"] == pytest.approx(-(3 * math.log(0.75) + 4 * math.log(0.25)) / 2)
+    assert logged["losses/value_loss"] == pytest.approx((9 + 16) / 4)
+    assert agent.value_layer.bias.item() == pytest.approx(2 + 0.5 * 3.5)
+    change = (3 * 0.25 - 4 * 0.75) / 2 + 0.1 * -0.25 * 0.75 * math.log(3)  # of action 1's logit: policy, then entropy
+    assert agent.policy_layer.bias.tolist() == pytest.approx([-change, math.log(3) + change], abs=1e-6)
+
+
+@pytest.mark.parametrize("action", ["discrete", "multi-discrete", "multi-binary", "box"])
+def test_loss_equals_a_plain_one(script, action):
+    setup = Setup(script, "--env-id probes:Random-v0 --ent-coef 0.3 --vf-coef 0.7 --norm-adv", {"action": action})
+    setup.perturb()
+    batch = setup.batch()
+    log_prob, entropy, value = (
+        x[batch.valid] for x in (*log_prob_and_entropy(setup.agent, batch), setup.outputs(batch)[1])
+    )
+    error = batch.returns[batch.valid] - value
+    advantage = ((error - error.mean()) / error.std(correction=0)).detach()
+    expected = (-log_prob * advantage + 0.7 * error**2 / 2 - 0.3 * entropy).mean()
+    loss, _ = script.module.a2c_loss(setup.agent, batch, setup.args)
+    torch.testing.assert_close(gradient(loss, setup.agent), gradient(expected, setup.agent))
+
+
+def test_the_average_reward_finds_the_best_rate_and_is_saved(script):
+    flags = "--env-id probes:Loop-v0 --gamma 1 --no-norm-reward --average-reward-lr 0.05 --total-timesteps 60000"
+    run = script.train(flags, "--eval-episodes 1 --eval-max-steps 100 --eval-greedy")
+    assert run.chart("rollout/average_reward")[-1, 1] == pytest.approx(2, abs=0.05)
+    assert run.json("eval")["returns"] == [200]
+    script.train(f"--total-timesteps {run.step() + 1}", folder=run.path)
+    assert run.chart("rollout/average_reward")[-1] == pytest.approx([run.step(), 2], abs=0.05)
+
+
+@pytest.mark.parametrize("flags", ["--gamma 1", "--no-norm-reward"])
+def test_the_average_reward_refuses_discounting_and_scaling(script, flags):
+    assert "--gamma 1 --no-norm-reward" in script.run("--average-reward-lr 0.1", flags, code=2).output
+
+
+def test_histograms_come_at_the_interval_and_files_stay_small(script):
+    run = script.train("--total-timesteps 50000 --eval-episodes 0 --adam-beta1 0.3")
+    for name in "reward", "value", "value_target", "td_error":
+        points = run.events().Histograms(f"histograms/{name}")
+        assert len(points) == 10 and all(200 < point.histogram_value.num <= 256 for point in points)
+    assert sum(path.stat().st_size for path in run.path.glob("events*")) < 50_000  # under 1 MB a million steps
+    assert run.checkpoint()["optimizer"]["param_groups"][0]["betas"][0] == 0.3
+
+
+def test_nothing_of_ppo_is_left(script):
+    source = script.path.read_text().lower()
+    assert not [word for word in ("ppo", "minibatch", "epoch", "clip_coef", "envpool", "impala") if word in source]

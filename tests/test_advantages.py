@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+
+def gae(script, rewards, values, terminated, truncated, gamma, gae_lambda):
+    floats = (torch.tensor(np.array(x), dtype=torch.float32) for x in (rewards, values))
+    flags = (torch.tensor(np.array(x), dtype=torch.bool) for x in (terminated, truncated))
+    return script.module.compute_gae(*floats, *flags, gamma, gae_lambda).numpy()
+
+
+@pytest.mark.parametrize(
+    ("reward", "values", "end", "gamma", "gae_lambda", "expected"),
+    [
+        (1, [3, 4, 5, 3, 4, 5, 6], 2, 0.9, 0.8, [0.6064, -1.38, -4.0, 3.40576, 2.508, 1.4]),
+        (2, [3] * 6, 2, 1, 0, [2, 2, -1, 2, 2]),
+        (2, [3] * 6, 2, 1, 1, [3, 1, -1, 4, 2]),
+        (1, [5, 4, 3, 2, 1, 0], -1, 1, 0.37, [0] * 5),
+    ],
+)
+def test_worked_examples(script, reward, values, end, gamma, gae_lambda, expected):
+    t = np.arange(len(expected))[:, None]
+    result = gae(script, np.full(t.shape, reward), np.c_[values], t == end, t < 0, gamma, gae_lambda)
+    assert result[:, 0] == pytest.approx(expected, abs=1e-5)
+
+
+@given(seed=st.integers(0, 2**32), steps=st.integers(1, 12), gamma=st.floats(0, 1), gae_lambda=st.floats(0, 1))
+def test_equals_the_definition(script, seed, steps, gamma, gae_lambda):
+    rng = np.random.default_rng(seed)
+    rewards, values = rng.normal(size=(steps, 3)), rng.normal(size=(steps + 1, 3))
+    terminated, truncated = rng.random((2, steps, 3)) < 0.2
+    expected = np.zeros((steps, 3))
+    for t, n in np.ndindex(steps, 3):
+        for k in range(t, steps):
+            following = 0 if terminated[k, n] else values[k + 1, n]
+            expected[t, n] += (gamma * gae_lambda) ** (k - t) * (rewards[k, n] + gamma * following - values[k, n])
+            if terminated[k, n] or truncated[k, n]:
+                break
+    assert gae(script, rewards, values, terminated, truncated, gamma, gae_lambda) == pytest.approx(expected, abs=1e-4)
+
+
+def test_truncated_both_and_neither(script):
+    result = gae(script, [[1, 1, 1]], [[0, 0, 0], [10, 20, 30]], [[0, 1, 0]], [[1, 1, 0]], 0.5, 0.9)
+    assert result.tolist() == [[6, 1, 16]]
+
+
+@pytest.mark.parametrize("is_time_limit", [False, True])
+def test_the_next_episode_does_not_move_earlier_advantages(script, is_time_limit):
+    end, never = np.c_[[0, 1, 0, 0]], np.zeros((4, 1))
+    flags = (never, end) if is_time_limit else (end, never)
+    first, second = (gae(script, np.c_[[1, 2, x, x]], np.c_[[1, 2, 3, 4, 5]], *flags, 0.9, 0.9) for x in (0, 100))
+    assert (first[:2] == second[:2]).all() and (first[2:] != second[2:]).all()

@@ -1,0 +1,107 @@
+"""Ends of episodes, rollouts and lives, and the statistics that depend on them."""
+
+import numpy as np
+import pytest
+import torch
+from harness import Setup, same_weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+
+@pytest.mark.parametrize("num_steps", [3, 4, 7])
+def test_a_final_observation_enters_no_loss_or_statistic(script, num_steps):
+    flags = script.small(), f"--env-id probes:Final-v0 --num-steps {num_steps}"
+    first, second = (script.train(*flags, {"final": final}) for final in (999.0, -5.0))
+    assert same_weights(first, second)
+    assert first.checkpoint()["agent"]["encoder.parts.obs.mean"].item() == pytest.approx(1, abs=0.05)
+    assert (first.chart("losses/value_loss") == second.chart("losses/value_loss")).all()
+
+
+def test_a_chain_learns_each_value(script):
+    flags = "--env-id probes:Chain-v0 --gamma 0.9 --gae-lambda 0 --no-norm-reward --learning-rate 5e-3 --num-envs 16"
+    run = script.train(script.small(), flags, "--total-timesteps 8000")
+    setup = Setup(script, flags)
+    setup.agent.load_state_dict(run.checkpoint()["agent"])
+    assert setup.batch().values[:2, 0].tolist() == pytest.approx([0.9, 1], abs=0.01)
+
+
+def test_rollouts_of_one_step(script):
+    run = script.train(script.small(), "--env-id probes:Bandit-v0 --num-steps 1 --num-envs 16 --total-timesteps 3000")
+    assert run.json("summary")["train_return"] > 0.9
+
+
+def test_a_rollout_of_reset_steps_moves_nothing(script):
+    setup = Setup(script, "--env-id probes:Bandit-v0 --num-steps 1")
+    optimizer = torch.optim.Adam(setup.agent.parameters())
+    assert script.module.update(setup.agent, optimizer, setup.batch(), setup.args)
+    before = [p.clone() for p in setup.agent.parameters()]
+    assert script.module.update(setup.agent, optimizer, setup.batch(), setup.args) == {}
+    assert all(map(torch.equal, before, setup.agent.parameters()))
+
+
+def test_without_memory_recall_is_chance(script):
+    run = script.train(script.small(), "--env-id probes:Recall-v0 --num-envs 16 --num-steps 16 --total-timesteps 20000")
+    assert run.episodes()[-1000:, 1].mean() == pytest.approx(0.5, abs=0.06)
+
+
+@pytest.mark.parametrize("end", [0.02, 0.4], ids=["long episodes", "short episodes"])
+@pytest.mark.parametrize("action", ["multi-discrete", "box"])
+def test_lstm_replay_equals_acting(script, end, action):
+    setup = Setup(script, "--env-id probes:Random-v0 --lstm-size 8", {"end": end, "action": action})
+    setup.perturb()
+    for _ in range(4):
+        rollout = setup.collect()
+        replayed = setup.agent(rollout.obs, rollout.memory, rollout.valid)
+        replayed = torch.cat(replayed, -1) if isinstance(replayed, tuple) else replayed
+        torch.testing.assert_close(replayed[rollout.valid], rollout.features[:-1][rollout.valid])
+    assert rollout.memory[0].any(), "memory carries across rollouts"
+
+
+def test_memory_reaches_the_final_observation_and_no_further(script):
+    setup = Setup(script, "--env-id probes:Constant-v0 --lstm-size 8", {"max_episode_steps": 2})
+    rollout = setup.collect()
+    assert rollout.valid[:, 0].tolist() == [True, True, False] * 2 + [True, True]
+    assert rollout.memory[:, 0].any(-1).tolist() == [False, True, True] * 2 + [False, True]
+
+
+def test_no_gradient_crosses_an_episode_end(script):
+    core = script.module.Core(3, 2, 8)
+    x, valid = torch.randn(6, 1, 3, requires_grad=True), torch.tensor([1, 1, 0, 1, 1, 1]).bool()[:, None]
+    core(x, torch.randn(6, 1, core.memory_size), valid)[-1].sum().backward()
+    assert x.grad.any(-1).flatten().tolist() == [False] * 3 + [True] * 3
+    assert not core.lstm.weight_ih_l0.grad[:, -1].any()
+
+
+def test_a_lost_life_terminates_without_a_reset(script):
+    flags = "--env-id BreakoutNoFrameskip-v4 --num-envs 2 --num-steps 300 --lstm-size 4 --encoder mlp --hidden-size 2"
+    rollout = Setup(script, flags).collect()
+    end = int(rollout.valid[:, 0].int().argmin())
+    lives = rollout.terminated[:end, 0].nonzero().flatten()
+    assert len(lives) == 5 and rollout.valid[:end, 0].all()
+    assert rollout.memory[lives + 1, 0].any(-1).all()
+    assert end in [length for _, _, length, _ in rollout.episodes]
+
+
+def test_rewards_are_scaled_by_the_spread_of_discounted_returns(script):
+    setup = Setup(
+        script, "--env-id probes:Constant-v0 --gamma 0.5 --num-steps 6", {"max_episode_steps": 3, "reward": 8}
+    )
+    setup.collect()
+    rollout = setup.collect()  # an episode spans the two
+    assert rollout.rewards[rollout.valid].tolist() == pytest.approx([8 / np.std([8, 12, 14])] * 16)
+
+
+def test_clipped_rewards_are_signs(script):
+    rollout = Setup(script, "--env-id probes:Random-v0 --clip-reward --no-norm-reward").collect()
+    assert set(rollout.rewards[rollout.valid].tolist()) == {-1, 1}
+
+
+@given(seed=st.integers(0, 2**32), sizes=st.lists(st.integers(2, 30), min_size=1), mean=st.floats(-1e4, 1e4))
+def test_running_statistics_equal_those_of_all_the_data(script, seed, sizes, mean):
+    normalizer = script.module.Normalizer(2)
+    assert normalizer(torch.tensor([3.0, -2.0])).tolist() == [3, -2]
+    data = torch.tensor(np.random.default_rng(seed).normal(mean, [1, 50], (sum(sizes), 2)), dtype=torch.float32)
+    for part in data.split([*sizes, 0]):
+        normalizer.observe(part)
+    assert normalizer.mean.numpy() == pytest.approx(data.double().numpy().mean(0), rel=1e-6, abs=1e-6)
+    assert normalizer.std.numpy() == pytest.approx(data.double().numpy().std(0), rel=1e-3)

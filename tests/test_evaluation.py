@@ -1,0 +1,137 @@
+"""Evaluation, video and Weights & Biases."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+
+import imageio.v2 as imageio
+import numpy as np
+import psutil
+import pytest
+from harness import Folder, same_weights, wait_until, words
+
+
+def test_evaluation_changes_only_its_own_file_and_repeats(script):
+    run = script.train(script.small(), "--lstm-size 4")
+    before = run.contents()
+    script.run("--eval-only --eval-episodes 5 --run-dir", run.path)
+    first, after = run.json("eval"), run.contents()
+    del after[run.path / "eval.json"]
+    assert after == before and first["returns"] == first["lengths"] and len(set(first["returns"])) > 1
+    script.run("--eval-only --eval-episodes 8 --run-dir", run.path)
+    assert run.json("eval")["returns"][:5] == first["returns"], "which episodes count depends on their length"
+
+
+def test_evaluation_has_seeds_of_its_own(script):
+    script.train(script.small(), "--env-id probes:Ranked-v0 --eval-episodes 1", {"seed_file": "seeds"})
+    seeds = np.loadtxt("seeds")
+    assert len(seeds) == len(set(seeds)) == 5
+
+
+def test_an_endless_episode_stops_at_the_cap(script):
+    run = script.train(script.small(), "--env-id probes:Constant-v0 --eval-episodes 2 --eval-max-steps 30")
+    assert (run.json("eval")["lengths"], run.json("eval")["capped"]) == ([30, 30], 2)
+    assert "2 stopped at the cap" in run.output
+
+
+def test_a_live_run_can_be_evaluated_but_not_trained(script):
+    job, run = (
+        script.start(script.small(), "--total-timesteps 1e9 --checkpoint-interval 0 --run-dir run"),
+        Folder("run"),
+    )
+    wait_until(lambda: run.step() > 0)
+    script.run("--eval-only --eval-episodes 1 --run-dir run")
+    assert "a live run holds run" in script.run("--run-dir run", code=2).output
+    assert len(run.json("eval")["returns"]) == 1 and job.process.is_alive()
+
+
+def frames(path):
+    with imageio.get_reader(path) as reader:
+        return np.array([frame for frame in reader])
+
+
+@pytest.mark.slow
+def test_video_does_not_change_what_is_learned(script):
+    flags = script.small(), "--total-timesteps 300 --eval-max-steps 10 --lstm-size 4"
+    plain, filmed = script.train(*flags), script.train(*flags, "--capture-video")
+    videos = sorted((filmed.path / "videos").iterdir())
+    assert same_weights(plain, filmed) and len(videos) == 4 and frames(videos[-1]).std() > 5
+
+
+@pytest.mark.slow
+@pytest.mark.scripts("ppo")
+@pytest.mark.parametrize("env", ["ALE/Breakout-v5", "minigrid:MiniGrid-Empty-5x5-v0", "Hopper-v5", "StarpilotEasy-v0"])
+def test_videos_are_in_colour_and_move(script, env):
+    run = script.train(script.small(), "--total-timesteps 1 --hidden-size 8 --env-id", env)
+    script.run("--eval-only --capture-video --eval-max-steps 8 --run-dir", run.path)
+    video = frames(next((run.path / "videos").iterdir())).astype(float)
+    assert len(video) == 8 and video.std(-1).max() > 15 and video.std(0).max() > 15
+
+
+@pytest.mark.slow
+@pytest.mark.scripts("ppo")
+def test_the_atari_video_shows_the_game_that_was_played(script):
+    args, rng = script.module.Args("ALE/SpaceInvaders-v5"), np.random.default_rng(0)
+    colour = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
+    with script.module.open_envs(args, [7]) as envs, script.module.open_envs(args, [7], **colour) as twin:
+        envs.reset(), twin.reset()
+        rewards = np.array([(envs.step(action)[1], twin.step(action)[1]) for action in rng.integers(6, size=(400, 1))])
+    assert rewards.any() and (rewards[:, 0] == rewards[:, 1]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.scripts("ppo")
+def test_filming_holds_no_frames(script, tmp_path):
+    args, sizes = script.args("--env-id Pendulum-v1"), []
+    with script.module.filming(args, 0, tmp_path / "long.mp4") as envs:
+        for _ in range(190):
+            envs.step(np.zeros((1, 1), np.float32))
+            sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[30] < 20e6  # the frames between them come to 120 MB
+
+
+def wandb_records(path):
+    """A .wandb file is a 7-byte header, then 32 KiB blocks of chunks, which join up into records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, pending = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (left := -position % 32768) < 7:
+            position += left
+        _, size, kind = struct.unpack_from("<IHB", data, position)
+        pending += data[position + 7 : position + 7 + size]
+        position += 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def wandb_values(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@pytest.mark.slow
+def test_wandb_offline(script):
+    def launch(*flags):  # a whole interpreter, as W&B tidies up at exit
+        subprocess.run([sys.executable, script.path, *words(flags), "--run-dir", "run [1]"], check=True)
+
+    envs = 8 if script.name == "ppo_multigpu" else 4
+    launch(script.small(), f"--track --num-envs {envs} --eval-max-steps 5")
+    launch("--total-timesteps 200 --capture-video")
+    run, rows, config = Folder("run [1]"), [], {}
+    parts = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
+    assert len(parts) == 2 and parts[0].name == parts[1].name, "a resumed run keeps its id"
+    for record in (record for part in parts for record in wandb_records(part)):
+        rows.append(wandb_values(record.history.item))
+        config |= wandb_values(record.config.update)
+        if record.metric.glob_name:
+            config["axis"] = record.metric.glob_name, record.metric.step_metric
+    assert (config["num_envs"], config["total_timesteps"], config["axis"]) == (envs, 200, ("*", "global_step"))
+    for tag in run.events().Tags()["scalars"]:
+        assert np.array([(row["global_step"], row[tag]) for row in rows if tag in row]) == pytest.approx(run.chart(tag))
+    files = parts[1].parent / "files"
+    assert (files / script.path.name).read_bytes() == script.path.read_bytes()
+    videos = list(files.glob("media/videos/*.mp4"))
+    assert len(videos) == len(os.listdir(run.path / "videos")) > 0 and frames(videos[0]).std() > 5

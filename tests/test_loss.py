@@ -1,0 +1,138 @@
+"""The clipped loss, the update around it, and the devices that they run on."""
+
+import numpy as np
+import pytest
+import torch
+from harness import Setup
+from reference import factors, gradient, log_prob_and_entropy
+
+clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
+
+
+def total_loss(setup, batch):
+    if hasattr(setup.module, "a2c_loss"):
+        return setup.module.a2c_loss(setup.agent, batch, setup.args)
+    *losses, logged = setup.module.ppo_loss(setup.agent, batch, batch.valid / batch.valid.sum(), setup.args)
+    return sum(losses), logged
+
+
+@clipped
+@pytest.mark.parametrize("action", ["discrete", "multi-discrete", "multi-binary", "box"])
+@pytest.mark.parametrize("flags", ["--no-clip-vloss", "--clip-vloss --lstm-size 8"])
+def test_loss_equals_a_plain_one(script, action, flags):
+    setup = Setup(
+        script, "--env-id probes:Random-v0 --ent-coef 0.3 --vf-coef 0.7 --clip-coef 0.1", flags, {"action": action}
+    )
+    batch = setup.batch()
+    keep = batch.valid
+    torch.testing.assert_close(batch.log_probs[keep], log_prob_and_entropy(setup.agent, batch)[0][keep])
+    setup.perturb()
+
+    log_prob, entropy = (x[keep] for x in log_prob_and_entropy(setup.agent, batch))
+    ratio, advantage = (log_prob - batch.log_probs[keep]).exp(), batch.advantages[keep]
+    surrogate = torch.where(advantage > 0, ratio.clamp(max=1.1), ratio.clamp(min=0.9)) * advantage
+    value, old, target = setup.outputs(batch)[1][keep], batch.values[keep], batch.returns[keep]
+    error = (value - target) ** 2
+    if setup.args.clip_vloss:
+        error = torch.maximum(error, (value.clamp(old - 0.1, old + 0.1) - target) ** 2)
+    expected = -surrogate.mean() + 0.7 * error.mean() / 2 - 0.3 * entropy.mean()
+
+    loss, logged = total_loss(setup, batch)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradient(loss, setup.agent), gradient(expected, setup.agent))
+    torch.testing.assert_close(logged["losses/approx_kl"], (ratio - 1 - ratio.log()).mean())
+    torch.testing.assert_close(logged["losses/clipfrac"], ((ratio - 1).abs() > 0.1).float().mean())
+    assert logged["losses/clipfrac"] > 0 and not keep.all()
+
+
+@pytest.mark.parametrize("action", ["multi-discrete", "box"])
+def test_actions_are_drawn_from_the_policy(script, action):
+    setup = Setup(script, "--env-id probes:Random-v0", {"action": action})
+    setup.perturb(0.2)
+    batch, head = setup.batch(), setup.agent.head
+    samples = head.sample(setup.outputs(batch)[0], head.noise(4000, 1, 1))[:, 0, 0]
+    for i, factor in enumerate(factors(setup.agent, batch.obs, batch.memory, batch.valid)):
+        if action == "box":
+            expected = factor.mean[0, 0].item(), factor.stddev[0, 0].item()
+            assert (samples[:, i].mean().item(), samples[:, i].std().item()) == pytest.approx(expected, abs=0.03)
+        else:
+            expected = factor.probs[0, 0].tolist()
+            assert (samples[:, i].bincount(minlength=len(expected)) / 4000).tolist() == pytest.approx(
+                expected, abs=0.03
+            )
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu")
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_an_epoch_uses_each_valid_step_once_and_normalises_each_minibatch(script, lstm_size):
+    setup = Setup(script, f"--env-id probes:Random-v0 --num-envs 5 --num-minibatches 3 --lstm-size {lstm_size}")
+    batch, seen = setup.batch(), []
+    for minibatch, weights in script.module.minibatches(batch, setup.args):
+        advantages = minibatch.advantages[minibatch.valid].numpy()
+        assert (advantages.mean(), advantages.std(), weights.sum().item()) == pytest.approx((0, 1, 1), abs=1e-5)
+        assert not weights[~minibatch.valid].any()
+        seen += minibatch.returns[minibatch.valid].tolist()
+    assert sorted(seen) == sorted(batch.returns[batch.valid].tolist())
+
+
+@clipped
+@pytest.mark.parametrize(("target", "steps"), [("1e-9", 2), ("1e9", 10)])
+def test_the_kl_target_ends_the_update(script, target, steps):
+    epochs = script.optional(update_epochs=5, e_policy=5, e_value=5)
+    run = script.train(script.small(), epochs, "--total-timesteps 1 --target-kl", target)
+    assert run.checkpoint()["optimizer"]["state"][0]["step"] == steps
+
+
+def test_no_critic_loss_leaves_the_critic_alone(script):
+    setup = Setup(script, "--vf-coef 0")
+    before = {name: p.clone() for name, p in setup.agent.named_parameters()}
+    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), setup.batch(), setup.args)
+    moved = {name.split(".")[0] for name, p in setup.agent.named_parameters() if not torch.equal(p, before[name])}
+    assert moved == {"actor", "policy_layer"}
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(1, [-0.6, -0.8]), (0, [-3, -4]), (9, [-3, -4])])
+def test_gradient_clipping(script, limit, expected):
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad = torch.tensor([3.0, 4.0])
+    assert script.module.clip_and_step(torch.optim.SGD([weight], 1), limit) == 5
+    assert weight.tolist() == pytest.approx(expected)
+
+
+def test_the_rate_follows_the_step(script):
+    run = script.train(script.small(), "--learning-rate 0.01 --total-timesteps 300")
+    steps, rates = run.chart("charts/learning_rate").T
+    assert rates == pytest.approx(0.01 * (1 - np.r_[0, steps[:-1]] / 300))
+    run = script.train(script.small(), "--learning-rate 0.01 --no-anneal-lr")
+    assert run.chart("charts/learning_rate")[:, 1] == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("obs", "action"), [("nested", "multi-discrete"), ("picture", "box")])
+def test_nothing_is_left_on_the_cpu(script, obs, action):
+    setup = Setup(script, "--env-id probes:Random-v0 --lstm-size 4", {"obs": obs, "action": action})
+    batch = setup.batch()
+    batch = type(batch)({key: x.to("meta") for key, x in batch.obs.items()}, *(x.to("meta") for x in batch[1:]))
+    agent = setup.agent.to("meta")
+    total_loss(setup, batch)[0].backward()
+    outputs = agent.act({key: x[0] for key, x in batch.obs.items()}, batch.memory[0], agent.head.noise(4).to("meta"))
+    agent.core.forget(outputs[2], np.ones(4, bool))
+    assert all(x.is_meta for x in (*outputs, agent.policy_layer.weight.grad, agent.value_layer.weight.grad))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flags", ["", "--lstm-size 8", "--compile"])
+@pytest.mark.parametrize(("obs", "action"), [("nested", "multi-discrete"), ("picture", "box")])
+def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs, action):
+    flags = script.small(), "--env-id probes:Random-v0", flags, {"obs": obs, "action": action}
+    cpu, gpu = script.train(*flags), script.train(*flags, "--cuda")
+    assert "cuda" in gpu.output
+    assert gpu.chart("losses/value_loss")[0] == pytest.approx(cpu.chart("losses/value_loss")[0], rel=0.02)
+    script.run("--eval-only --no-cuda --eval-episodes 1 --run-dir", gpu.path)
+
+
+@pytest.mark.slow
+def test_compiling_gives_the_same_losses_and_an_ordinary_checkpoint(script):
+    plain, compiled = script.train(script.small()), script.train(script.small(), "--compile")
+    for tag in "losses/policy_loss", "losses/value_loss", "losses/entropy", "losses/grad_norm":
+        assert compiled.chart(tag) == pytest.approx(plain.chart(tag), rel=1e-3, abs=1e-5)
+    assert script.train("--no-compile --total-timesteps 200", folder=compiled.path).step() >= 200

@@ -1,0 +1,136 @@
+"""Each classic bug, planted alone in a copy of ppo.py, must fail a probe with a fitting hint."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import test_resume
+from harness import ROOT, Script
+
+BUGS = {
+    "flipped advantage": (
+        "-torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages)",
+        "-torch.min(-ratio * batch.advantages, -clipped_ratio * batch.advantages)",
+        "discrete_action",
+        "flipped",
+    ),
+    "done flag off by one": (
+        "values[1:] * ~terminated",
+        "values[1:] * ~terminated.roll(1, 0)",
+        "discount",
+        "on its own step",
+    ),
+    "truncation as termination": (
+        "values[1:] * ~terminated",
+        "values[1:] * ~(terminated | truncated)",
+        "time_limit",
+        "treated as termination",
+    ),
+    "trace crosses a time limit": (
+        "gae_lambda * ~(terminated | truncated)",
+        "gae_lambda * ~terminated",
+        "time_limit",
+        "GAE trace stop",
+    ),
+    "wrong discount": (
+        "args.gamma, args.gae_lambda\n",
+        "args.gamma**2, args.gae_lambda\n",
+        "discount",
+        "is the discount right",
+    ),
+    "reset steps trained on": (
+        "valid=torch.tensor(valid, ",
+        "valid=torch.tensor(valid | True, ",
+        "discount",
+        "reset steps masked",
+    ),
+    "reset steps counted": (
+        "valid.sum(1).cumsum()",
+        "(valid | True).sum(1).cumsum()",
+        "counted",
+        "reset steps counted",
+    ),
+    "memory not cleared": ("self.agent.core.forget(self.memory, self.ended)", "pass", "cleared", "memory cleared"),
+    "memory not cleared in replay": ("1e6 * ~valid", "0.0 * ~valid", "replay", "memory resets"),
+    "memory not carried": ("feature, self.memory = self.act", "feature, _ = self.act", "recalls", "state carried"),
+    "normaliser not saved": (
+        "nn.Buffer(torch.zeros(size)), nn",
+        "nn.Buffer(torch.zeros(size), persistent=False), nn",
+        "resumes",
+        "normaliser saved",
+    ),
+    "statistics move before the update": (
+        "                metrics = update(",
+        "                agent.observe(batch.obs, batch.valid)\n                metrics = update(",
+        "replay",
+        "same observation statistics",
+    ),
+    "entropy sign": ("- args.ent_coef * entropy", "+ args.ent_coef * entropy", "entropy", "sign of the entropy"),
+    "actions not clipped": (
+        "scaled.clip(self.space.low, self.space.high)",
+        "scaled",
+        "continuous_action",
+        "illegal action",
+    ),
+    "action offset ignored": (" + self.start)", ")", "discrete_action", "illegal action"),
+    "environments not seeded": ("envs.reset(seed=seeds)", "envs.reset()", "seed_repeats", "both seeded"),
+    "episode counters not reset": (
+        "self.score[i] = self.length[i] = 0",
+        "self.length[i] = 0",
+        "counted",
+        "counters reset",
+    ),
+    "optimiser not restored": ("part.load_state_dict(checkpoint[name])", "pass", "resumes", "optimiser restored"),
+}
+
+RESUME_BUGS = {
+    "weights not loaded": ("load_weights(agent, checkpoint, args.run_dir)", "pass", "test_everything_continues"),
+    "step restarts": ('= checkpoint["global_step"], ', "= 0, ", "test_everything_continues"),
+    "rows not cut back": ("self.csv.truncate(size)", "pass", "test_logs_are_cut_back_after_kills"),
+    "charts not cut back": ("purge_step=step and step + 1", "purge_step=None", "test_logs_are_cut_back_after_kills"),
+    "a signal saves nothing": ("                self.stop()\n", "", "test_a_signal_to_the_group_saves"),
+}
+
+
+def plant(old, new, path):
+    source = (ROOT / "ppo.py").read_text()
+    assert source.count(old) == 1
+    path.write_text(source.replace(old, new))
+    return path
+
+
+def run_probes(path, *options):
+    command = [sys.executable, "-m", "pytest", f"--script={path}", "-p", "no:cacheprovider", *options]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_every_bug_still_has_its_place(tmp_path):
+    for old, new, *_ in [*BUGS.values(), *RESUME_BUGS.values()]:
+        compile(plant(old, new, tmp_path / "copy.py").read_text(), "copy.py", "exec")
+
+
+@pytest.mark.exhaustive
+def test_a_copy_with_other_names_passes(tmp_path):
+    source = (ROOT / "ppo.py").read_text()
+    source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|Collector|Run|train)\b", r"my_\1", source)
+    (tmp_path / "my copy.py").write_text(source)
+    result = run_probes(tmp_path / "my copy.py")
+    assert result.returncode == 0 and "11 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_probes_catch_and_name(bug, tmp_path):
+    old, new, probe, hint = BUGS[bug]
+    result = run_probes(plant(old, new, tmp_path / "copy.py"), "-k", probe)
+    assert result.returncode == 1 and hint in result.stdout, result.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("bug", RESUME_BUGS)
+def test_the_resume_tests_catch(bug, tmp_path):
+    old, new, name = RESUME_BUGS[bug]
+    extra = (15, "sync") if "signal" in name else ()
+    with pytest.raises(AssertionError):
+        getattr(test_resume, name)(Script(plant(old, new, tmp_path / "copy.py")), *extra)

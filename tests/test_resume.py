@@ -1,0 +1,175 @@
+"""Stopping, killing and continuing real processes."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from harness import ROOT, Folder, Script, has_clean_logs, same_weights, wait_until
+
+COUNTER = "--env-id probes:Counter-v0 --num-envs 8 --total-timesteps 1e9 --run-dir run"
+
+
+def has_rows(count):
+    return lambda: os.path.exists("run/episodes.csv") and len(open("run/episodes.csv").readlines()) > count  # noqa: SIM115
+
+
+def no_process_is_left(job):
+    def alive():
+        for process in psutil.process_iter(["status"]):
+            try:
+                yield os.getpgid(process.pid) == job.pid and process.info["status"] != psutil.STATUS_ZOMBIE
+            except ProcessLookupError:
+                continue
+
+    wait_until(lambda: not any(alive()), timeout=10)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("number", "vectorization"),
+    [(signal.SIGINT, "async"), (signal.SIGTERM, "async"), (signal.SIGUSR1, "async"), (signal.SIGTERM, "sync")],
+)
+def test_a_signal_to_the_group_saves(script, number, vectorization):
+    job = script.start(script.small(), COUNTER, "--vectorization", vectorization)
+    wait_until(has_rows(100))
+    job.signal(number)
+    assert job.wait(20) == 128 + number, job.output
+    assert "--run-dir run" in job.output and "Traceback" not in job.output
+    assert Folder("run").step() >= 100 and has_clean_logs(Folder("run")) and no_process_is_left(job)
+
+
+def test_a_second_interrupt_stops_at_once(script):
+    job = script.start(script.small(), "--env-id probes:Faulty-v0 --run-dir run", {"fault": "hang", "at": 10})
+    wait_until(lambda: "hanging" in job.output)
+    job.signal(signal.SIGINT)
+    time.sleep(0.5)
+    job.signal(signal.SIGINT)
+    assert job.wait(10) == -signal.SIGINT and Folder("run").step() == 0
+
+
+def test_everything_continues(script):
+    flags = "--env-id probes:Sign-v0 --num-envs 16 --learning-rate 3e-3 --total-timesteps 20000 --run-dir run"
+    job, run = script.start(script.small(), flags), Folder("run")
+    wait_until(has_rows(10_000))
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 143
+    before = run.checkpoint()
+    step = before["global_step"]
+    script.run(script.small(), flags)
+    after, rates = run.checkpoint(), run.chart("charts/learning_rate")
+
+    assert run.episodes()[step : step + 64, 1].mean() > 0.9, "weights"
+    assert len(run.episodes()) == after["global_step"] == 20_032, "step"
+    assert rates[rates[:, 0] > step][0, 1] == pytest.approx(3e-3 * (1 - step / 20_000)), "rate"
+    assert after["agent"]["encoder.parts.obs.sums"][0] >= 20_032 <= after["agent"]["return_scale.sums"][0], "statistics"
+    assert after["optimizer"]["state"][0]["step"] >= after["progress"]["iteration"] == 313, "Adam"
+
+
+def test_a_finished_run_trains_only_if_its_budget_is_raised(script):
+    run = script.train(script.small(), "--env-id probes:Counter-v0")
+    before, summary = run.checkpoint(), run.json("summary")
+    script.train(folder=run.path)
+    for part in "agent", "optimizer":
+        key = (lambda x: x["state"]) if part == "optimizer" else dict
+        torch.testing.assert_close(key(run.checkpoint()[part]), key(before[part]), rtol=0, atol=0)
+    assert torch.equal(run.checkpoint()["generators"]["torch"], before["generators"]["torch"])
+    assert run.json("summary") == summary
+    script.train("--total-timesteps 192 --num-threads 1 --eval-episodes 1", folder=run.path)
+    assert run.step() == 192 == run.json("config")["args"]["total_timesteps"] and has_clean_logs(run)
+
+
+def test_logs_are_cut_back_after_kills(script):
+    run = script.train(script.small(), COUNTER, "--total-timesteps 320", folder="run")
+    for _ in range(2):
+        events = set(run.path.glob("events*"))
+        job = script.start("--run-dir run --total-timesteps 1e9")
+        wait_until(lambda: sum(path.stat().st_size for path in set(run.path.glob("events*")) - events) > 20_000)  # noqa: B023
+        job.signal(signal.SIGKILL)
+        job.wait()
+        assert run.step() == 320 < run.chart("charts/learning_rate")[-1, 0] and has_rows(400)()
+        assert not (run.path / "summary.json").exists()
+    script.run("--run-dir run --total-timesteps 480")
+    assert run.step() == 480 and has_clean_logs(run)
+
+
+def die_while_saving():
+    def fsync(descriptor):
+        if "checkpoint" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            os.ftruncate(descriptor, 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.fsync = fsync
+
+
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+@pytest.mark.parametrize(("accident", "code"), [(die_while_saving, -9), (fill_the_disk, 2)])
+def test_a_failed_save_keeps_the_previous_checkpoint(script, accident, code):
+    run = script.train(script.small(), "--env-id probes:Counter-v0")
+    before = (run.path / "checkpoint.pt").read_bytes()
+    script.run("--total-timesteps 192 --run-dir", run.path, prepare=accident, code=code)
+    assert (run.path / "checkpoint.pt").read_bytes() == before
+    assert has_clean_logs(script.train("--total-timesteps 192", folder=run.path))
+
+
+@pytest.mark.parametrize("fault", ["exception", "death"])
+def test_a_broken_worker_leaves_a_checkpoint_and_no_process(script, fault):
+    flags = "--env-id probes:Faulty-v0 --vectorization async --checkpoint-interval 0 --run-dir run"
+    job = script.run(script.small(), flags, {"fault": fault, "at": 20}, code=1)
+    assert fault == "death" or job.output.strip().endswith("ZeroDivisionError: a bug in the environment")
+    assert Folder("run").step() == 64 and no_process_is_left(job)
+
+
+def test_the_stored_copy_continues_and_an_edit_is_noted(script, tmp_path):
+    run = script.train(script.small())
+    assert "differs" not in Script(run.path / script.path.name).train("--total-timesteps 200", folder=run.path).output
+    (tmp_path / "edited.py").write_text(script.path.read_text() + "# edited\n")
+    assert "differs" in Script("edited.py").train("--total-timesteps 300", folder=run.path).output
+    assert run.step() >= 300 and (run.path / script.path.name).read_bytes() == script.path.read_bytes()
+
+
+@pytest.mark.parametrize("source", ["ppo", "ppg"])
+def test_init_from_starts_a_new_run_with_old_weights(script, source):
+    source = Script(ROOT / f"{source}.py")
+    flags = "--env-id probes:Sign-v0 --num-envs 16 --learning-rate 3e-3"
+    old = source.train(source.small(), flags, "--total-timesteps 3000")
+    new = script.train(script.small(), flags, "--total-timesteps 1 --init-from", old.path)
+    assert new.step() == 64 and new.episodes()[:, 1].mean() > 0.9 and not same_weights(old, new)
+
+
+def test_a_stored_format_1_run_resumes_and_evaluates(script):
+    stored = "ppo" if script.name == "ppo_multigpu" else script.name
+    run = Folder(shutil.copytree(ROOT / "tests/data/format-1" / stored, "run"))
+    step, rows = run.step(), run.episodes()
+    script.run("--run-dir run --eval-only --eval-greedy --eval-episodes 20")
+    assert run.json("eval")["returns"] == [1] * 20
+    script.run(f"--run-dir run --total-timesteps {step + 200}")
+    assert (run.episodes()[: len(rows)] == rows).all() and run.episodes()[len(rows) :, 1].mean() > 0.9
+    assert run.chart("charts/SPS")[0, 0] <= step < run.chart("charts/SPS")[-1, 0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.scripts("ppo")
+def test_fifty_kills_at_random_moments(script):
+    rng, run, steps = random.Random(0), Folder("run"), []
+    flags = script.small(), COUNTER, "--checkpoint-interval 0.05"
+    for _ in range(50):
+        job = script.start(*flags)
+        if rng.random() < 0.8:  # the rest die while starting
+            wait_until(lambda: "folder" in job.output)  # noqa: B023
+        time.sleep(rng.uniform(0, 0.6))
+        job.process.kill()
+        assert job.wait() == -9, job.output
+        steps.append(run.step())
+    script.run(*flags, f"--total-timesteps {run.step() + 1000}")
+    assert steps == sorted(steps) and len(set(steps)) > 25 and has_clean_logs(run)
+    assert run.episodes()[3000:, 1].reshape(-1, 32).mean(1).min() > 0.8, "it forgot what it had learned"
+    print(f"{len(set(steps))} checkpoints, {run.step()} steps")

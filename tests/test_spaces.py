@@ -1,0 +1,131 @@
+"""Spaces, encoders, batch sizes and back ends."""
+
+import numpy as np
+import probes
+import pytest
+import torch
+from harness import Setup, same_weights
+
+with_envpool = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
+PAIRS = list(zip(probes.OBSERVATIONS, [*probes.ACTIONS] * 2, strict=False))
+
+
+@pytest.mark.parametrize(("obs", "action"), PAIRS)
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_every_space_trains_and_evaluates_with_legal_actions(script, obs, action, lstm_size):
+    flags = f"--env-id probes:Random-v0 --lstm-size {lstm_size} --hidden-size 8 --init-log-std 1 --run-dir run"
+    args = script.args(flags, "--eval-episodes 2", {"obs": obs, "action": action})
+    initial = script.module.make_agent(args).state_dict()
+    assert script.module.train(args)["global_step"] >= 96
+    trained = torch.load("run/checkpoint.pt")["agent"]
+    for key in trained:
+        assert trained[key].isfinite().all()
+        assert "weight" not in key or not torch.equal(trained[key], initial[key]), f"{key} did not train"
+
+
+@pytest.mark.parametrize(
+    ("obs", "dtype", "shape", "scale"),
+    [
+        ("grid", torch.uint8, (7, 7, 3), 1),
+        ("bool-grid", torch.uint8, (10, 10, 4), 1),
+        ("picture", torch.uint8, (64, 64, 3), 1 / 255),
+        ("float-picture", torch.float32, (40, 40, 1), 1),
+    ],
+)
+def test_only_pictures_are_divided_by_255(script, obs, dtype, shape, scale):
+    setup = Setup(script, "--env-id probes:Random-v0 --no-norm-obs", {"obs": obs})
+    images, encoder, seen = setup.collect().obs["obs"][0], setup.agent.encoder.parts["obs"], []
+    assert (images.dtype, images.shape[1:]) == (dtype, shape)
+    encoder.convs.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+    encoder(images)
+    torch.testing.assert_close(seen[0].permute(0, 2, 3, 1), scale * images.float())
+
+
+@pytest.mark.parametrize("encoder", ["mlp", "small", "nature", "impala"])
+def test_each_encoder_trains(script, encoder):
+    flags = script.small(), "--env-id probes:Random-v0 --hidden-size 8 --encoder", encoder, {"obs": "picture"}
+    if (script.name, encoder) == ("a2c_gae", "impala"):
+        script.run(*flags, code=2)
+    else:
+        assert f"network       {encoder}," in script.train(*flags).output
+
+
+def test_box_actions_are_rescaled_and_clipped_for_the_environment_only(script):
+    setup = Setup(script, "--env-id probes:Random-v0 --init-log-std 2", {"action": "box"})
+    actions = torch.tensor([[0.4, -7, 3, 1], [-5, 1e6, -2, 0]])
+    assert setup.agent.head.to_env(actions).tolist() == [[[17, -7], [3, -0.5]], [[10, 1e6], [0, -0.75]]]
+    assert setup.collect().actions.abs().max() > 5
+
+
+def test_infinite_bounds(script):
+    flags = "--env-id probes:Target-v0 --num-envs 32 --total-timesteps 15000 --learning-rate 5e-3 --eval-greedy"
+    run = script.train(script.small(), flags, "--eval-episodes 1", {"low": "-inf", "high": "inf", "best": [3]})
+    assert run.json("eval")["returns"][0] > -0.2
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu")
+def test_odd_batch_sizes(script):
+    run = script.train(script.small(), "--num-envs 1 --num-steps 5 --num-minibatches 2")
+    assert all(x.isfinite().all() for x in run.checkpoint()["agent"].values())
+    assert script.train(script.small(), "--num-envs 1 --num-steps 2 --num-minibatches 2").step() >= 96
+
+
+def test_sync_and_async_give_the_same_weights(script):
+    flags = script.small(), "--env-id probes:Random-v0", {"obs": "nested"}
+    sync, other = (script.train(*flags, "--vectorization", kind) for kind in ("sync", "async"))
+    assert same_weights(sync, other) and "AsyncVectorEnv" in other.output
+    assert "text is dropped: obs/mission" in sync.output
+
+
+def test_a_native_vector_env_is_used_and_takes_a_time_limit(script):
+    run = script.train(script.small(), {"max_episode_steps": 4})
+    assert "CartPoleVectorEnv" in run.output and set(run.episodes()[:, 2]) == {4}
+
+
+def test_a_module_in_the_working_directory(script, tmp_path):
+    (tmp_path / "my_env.py").write_text("import gymnasium, probes\ngymnasium.register('Tiny-v0', probes.Bandit)")
+    assert script.train(script.small(), "--env-id my_env:Tiny-v0 --vectorization async").step() == 96
+
+
+@pytest.mark.parametrize(("env_id", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_atari_ids(script, env_id, sticky, monkeypatch):
+    import ale_py
+
+    calls, real = [], ale_py.ALEVectorInterface
+    monkeypatch.setattr(ale_py, "ALEVectorInterface", lambda **kwargs: calls.append(kwargs) or real(**kwargs))
+    with script.module.open_envs(script.module.Args(env_id), [1]) as envs:
+        frames = [envs.step(np.zeros(1, int))[-1]["episode_frame_number"][0] for _ in range(3)]
+    assert calls[0]["repeat_action_probability"] == sticky and np.diff(frames).tolist() == [4, 4]
+
+
+@pytest.mark.slow
+def test_atari_repeats_and_takes_a_time_limit(script):
+    flags = script.small(), "--env-id ALE/Breakout-v5 --num-envs 2 --hidden-size 8", {"max_episode_steps": 10}
+    first, second = script.train(*flags), script.train(*flags)
+    assert "AtariVectorEnv, preset atari" in first.output and same_weights(first, second)
+    assert set(first.episodes()[:, 2]) == {10}
+
+
+@with_envpool
+@pytest.mark.slow
+def test_envpool(script):
+    run = script.train(script.small(), "--vectorization envpool --eval-episodes 2", {"max_episode_steps": 5})
+    assert "EnvPool" in run.output and run.json("eval")["lengths"] == [5, 5]
+    assert {tuple(row) for row in run.episodes()[:, 1:3]} == {(5, 5)}
+
+
+@pytest.mark.scripts("ppo", "ppg")
+@pytest.mark.slow
+def test_procgen_through_a_short_cycle(script):
+    run = script.train(script.small(), "--env-id StarpilotEasy-v0 --eval-episodes 1 --eval-max-steps 5")
+    assert "preset procgen" in run.output and "impala" in run.output
+    assert np.isfinite(run.chart("losses/aux/kl_loss" if script.name == "ppg" else "losses/approx_kl")).all()
+
+
+def test_presets_follow_the_environment_and_yield_to_flags(script):
+    parse, default = script.module.parse_args, script.module.Args()
+    assert parse([]).preset == "discrete" and parse(["--env-id", "Pendulum-v1"]).preset == "continuous"
+    atari = parse(["--preset", "atari", "--total-timesteps", "1e6", "--learning-rate", str(default.learning_rate)])
+    assert atari.clip_reward and atari.learning_rate == default.learning_rate
+    assert atari.total_timesteps == 1_000_000 and type(atari.total_timesteps) is int
+    assert not parse(["--preset", "atari", "--no-clip-reward"]).clip_reward

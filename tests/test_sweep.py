@@ -1,0 +1,83 @@
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import ROOT, Folder, wait_until, words
+
+SWEEP = [sys.executable, ROOT / "tools/sweep.py", "--out", "my runs"]
+SMALL = ["--", ROOT / "a2c_gae.py", "--num-envs 2 --num-steps 8 --eval-episodes 0 --no-cuda"]
+
+
+def sweep(*flags, code=0):
+    result = subprocess.run([*SWEEP, *words(flags)], capture_output=True, text=True)
+    assert result.returncode == code, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def test_a_dry_run_prints_every_combination_and_writes_nothing():
+    grid = """--grid env_id=ALE/Pong-v5,../x norm-obs=true,False --grid 'env-kwargs={"a": 1, "b": 2},{}'"""
+    commands = [shlex.split(line) for line in sweep("--dry-run --seeds 1 2", grid, *SMALL).splitlines()]
+    folders = {Path(command[-1]) for command in commands}
+    assert len(folders) == len(commands) == 16 and {folder.parent for folder in folders} == {Path("my runs")}
+    assert sum("--no-norm-obs" in c and '{"a": 1, "b": 2}' in c and "ALE/Pong-v5" in c for c in commands) == 2
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--grid gamma", *SMALL], "should look like"),
+        (["--grid gamma=1,,2", *SMALL], "should look like"),
+        (["--grid seed=1,2", *SMALL], "--seeds"),
+        (["--grid num-envs=1,2", *SMALL], "set twice"),
+        ([*SMALL, "--run_dir=x"], "--out"),
+        (["--jobs 0", *SMALL], "--jobs"),
+        (["-- missing.py"], "no script"),
+    ],
+)
+def test_bad_requests(flags, message):
+    assert message in sweep(*flags, code=2) and os.listdir() == []
+
+
+def test_each_listed_gpu_holds_one_run_at_a_time():
+    Path("mock.py").write_text(
+        "import os, sys, time\n"
+        "os.mkdir(gpu := os.environ['CUDA_VISIBLE_DEVICES']); time.sleep(0.5); os.rmdir(gpu)\n"
+        "os.mkdir(folder := sys.argv[sys.argv.index('--run-dir') + 1]); open(folder + '/summary.json', 'w').write(gpu)"
+    )
+    sweep("--seeds 1 2 3 4 5 --gpus 3,5 7 -- mock.py")
+    assert {path.read_text() for path in Path("my runs").glob("*/summary.json")} == {"3", "5", "7"}
+
+
+@pytest.mark.slow
+def test_failures_are_listed_and_finished_runs_are_left_alone():
+    flags = "--grid gamma=0.9,2", *SMALL, "--total-timesteps 64"
+    output = sweep(*flags, code=1)
+    assert "Failed: my runs/gamma=2,seed=1.log" in output and "--gamma must be" in output and "1 of 2" in output
+    run = Folder("my runs/gamma=0.9,seed=1")
+    before = run.contents()
+    assert "1 of 1" in sweep("--grid gamma=0.9", *flags[1:]) and run.contents() == before
+    assert "another experiment" in sweep("--grid gamma=0.9", *flags[1:], "--ent-coef 0.5", code=1)
+
+
+@pytest.mark.slow
+def test_ctrl_c_checkpoints_and_the_sweep_continues():
+    flags = "--seeds 1 2 3 --jobs 2", *SMALL, "--env-id probes:Counter-v0 --vectorization async --log-interval 0"
+    runs = [Folder(f"my runs/seed={seed}") for seed in (1, 2, 3)]
+    with subprocess.Popen([*SWEEP, *words(flags), "--total-timesteps", "1e9"], start_new_session=True) as process:
+        try:
+            wait_until(lambda: sum(path.stat().st_size > 99 for path in Path().glob("*/*/episodes.csv")) == 2)
+            assert "another sweep" in sweep(*flags, code=2)
+            children = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(30) == 130
+    assert not psutil.wait_procs(children, timeout=5)[1] and [run.step() > 0 for run in runs] == [True, True, False]
+    rows = runs[0].episodes()
+    assert "3 of 3" in sweep(*flags, f"--total-timesteps {len(rows) + 16}")
+    assert (runs[0].episodes()[:-16] == rows).all()

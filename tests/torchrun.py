@@ -1,0 +1,6 @@
+"""The torchrun command, as a file that the harness can launch."""
+
+from torch.distributed.run import main
+
+if __name__ == "__main__":
+    main()
