@@ -1,0 +1,74 @@
+"""One timed Stable-Baselines3 run, for speed.py: `peers.py WORKLOAD THREADS SEED`. The last line is JSON."""
+
+import json
+import sys
+import time
+from statistics import fmean
+from typing import Any
+
+import torch
+from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from workloads import WORKLOADS, Workload
+
+
+def make_model(work: Workload, seed: int) -> Any:
+    envs: VecEnv
+    if work.is_atari:
+        import ale_py  # noqa: F401  (registers the ids)
+
+        envs = VecFrameStack(make_atari_env(work.env_id, work.num_envs, seed), 4)
+    else:
+        envs = make_vec_env(work.env_id, work.num_envs, seed)
+    if work.normalize:
+        envs = VecNormalize(envs)
+    # Its value loss has no factor of a half, so 0.25 here is our 0.5.
+    settings: dict[str, Any] = dict(learning_rate=2.5e-4, gae_lambda=0.95, ent_coef=0.01, vf_coef=0.25)
+    settings |= dict(n_steps=work.num_steps, seed=seed)
+    if work.script == "a2c_gae":
+        return A2C("MlpPolicy", envs, use_rms_prop=False, **settings)
+    settings |= dict(n_epochs=work.epochs, batch_size=work.num_envs * work.num_steps // work.minibatches)
+    if work.lstm_size:
+        from sb3_contrib import RecurrentPPO
+
+        network = dict(lstm_hidden_size=work.lstm_size, shared_lstm=True, enable_critic_lstm=False)
+        return RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=network, **settings)
+    return PPO("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **settings)
+
+
+def throughput(work: Workload, seed: int) -> dict[str, float]:
+    model = make_model(work, seed)
+    start = time.perf_counter()
+    model.learn(work.total_timesteps)
+    return {"sps": model.num_timesteps / (time.perf_counter() - start)}
+
+
+def solve_cartpole(seed: int) -> dict[str, float]:
+    """The RL Zoo's tuned CartPole settings, until 20 episodes in a row average 475."""
+    model = PPO(
+        "MlpPolicy",
+        make_vec_env("CartPole-v1", 8, seed),
+        n_steps=32,
+        batch_size=256,
+        n_epochs=20,
+        gamma=0.98,
+        gae_lambda=0.8,
+        learning_rate=lambda remaining: 1e-3 * remaining,
+        clip_range=lambda remaining: 0.2 * remaining,
+        seed=seed,
+    )
+
+    def unsolved(*_: Any) -> bool:
+        recent = [episode["r"] for episode in list(model.ep_info_buffer or [])[-20:]]
+        return len(recent) < 20 or fmean(recent) < 475
+
+    start = time.perf_counter()
+    model.learn(100_000, callback=unsolved)
+    return {"seconds": float("inf") if unsolved() else time.perf_counter() - start}
+
+
+if __name__ == "__main__":
+    name, threads, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    torch.set_num_threads(threads)
+    print(json.dumps(solve_cartpole(seed) if name == "solve" else throughput(WORKLOADS[name], seed)))

@@ -1,0 +1,64 @@
+"""Train the runs behind the score tables in docs/, then write their tables and plots to benchmarks/results/.
+
+    python benchmarks/scores.py              # everything: a few hours on two cores
+    python benchmarks/scores.py ppo a2c
+
+Run it again to continue. The runs are kept under runs/scores/.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+MINATAR = "benchmarks.minatar_envs:MinAtar"
+PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8 --learning-rate 1e-3 --gamma 0.99"
+PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
+PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
+THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
+
+# Each table's sweeps, by name, as arguments for tools/sweep.py.
+TABLES = {
+    "ppo": {
+        "cartpole": f"{FIVE} -- ppo.py",
+        "classic": f"{THREE} --grid env-id=Acrobot-v1,Pendulum-v1 -- ppo.py --total-timesteps 5e5",
+        "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
+        "mujoco": f"{THREE} --grid env-id=HalfCheetah-v5 -- ppo.py",
+    },
+    "ppg": {
+        "cartpole": f"{THREE} --grid arch=dual,detach -- ppg.py",
+        "pendulum": f"{THREE} -- ppg.py --env-id Pendulum-v1 --total-timesteps 3e5",
+    },
+    "a2c": {
+        "classic": f"{THREE} --grid env-id=CartPole-v1,Acrobot-v1 -- a2c_gae.py",
+        "doorkey": f"{THREE} -- a2c_gae.py --env-id minigrid:MiniGrid-DoorKey-5x5-v0 --total-timesteps 1.5e5",
+        "memory": f"{THREE} --grid lstm-size=0,64 -- a2c_gae.py --env-id tests.probes:BlindCartPole-v0",
+    },
+    "minatar": {
+        "breakout": f"{THREE} --grid init=ppg,orthogonal -- ppg.py --env-id {MINATAR}/Breakout-v1 {PIXELS} {PHASIC}",
+        "ppo": f"{THREE} --grid env-id={MINATAR}/Breakout-v1,{MINATAR}/SpaceInvaders-v1"
+        f" -- ppo.py {PIXELS} --update-epochs 3",
+        "invaders": f"{THREE} -- ppg.py --env-id {MINATAR}/SpaceInvaders-v1 {PIXELS} {PHASIC}",
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; default: all")
+    names = parser.parse_args().tables or list(TABLES)
+    if unknown := set(names) - TABLES.keys():
+        parser.error(f"there is no table {unknown.pop()}")
+    for name in names:
+        for sweep, arguments in TABLES[name].items():
+            command = f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} --num-threads 1 --eval-episodes 0"
+            subprocess.run([sys.executable, *command.split()], cwd=ROOT, check=True)
+        command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{name}.png"
+        table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
+        (ROOT / f"benchmarks/results/{name}.md").write_text(f"{table}\n![Learning curves]({name}.png)\n")
+        print(table)
+
+
+if __name__ == "__main__":
+    main()
