@@ -69,6 +69,7 @@ LOCAL_RANK, LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_RANK", 0)), int(os.envi
 
 
 def flag_format(name: str, parse: Callable[[str], Any], kind: type) -> Any:
+    """Tells tyro how to read a type of flag."""
     return tyro.constructors.PrimitiveConstructorSpec(
         1, name, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
     )
@@ -150,8 +151,8 @@ class Batch(NamedTuple):
     obs: dict[str, Tensor]
     memory: Tensor
     actions: Tensor
-    log_probs: Tensor  # of the actions, when they were taken
-    values: Tensor  # at that time too
+    old_log_probs: Tensor  # as they were when the actions were taken
+    old_values: Tensor
     advantages: Tensor
     returns: Tensor  # the critic's targets
     valid: Tensor
@@ -166,10 +167,10 @@ def compute_gae(
 ) -> Tensor:
     """Generalised advantage estimates [T, N]. `values` is [T + 1, N]; the other tensors are [T, N]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    advantages = rewards + gamma * values[1:] * ~terminated - values[:-1]
-    decay = gamma * gae_lambda * ~(terminated | truncated)
+    td_errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
+    advantages, decay = td_errors.clone(), gamma * gae_lambda * ~(terminated | truncated)
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t].addcmul_(decay[t], advantages[t + 1])
+        advantages[t].addcmul_(decay[t], advantages[t + 1])  # A[t] = td_errors[t] + decay[t] * A[t + 1]
     return advantages
 
 
@@ -191,15 +192,13 @@ def minibatches(batch: Batch, args: Args) -> Iterator[tuple[Batch, Tensor]]:
         batch = batch.map(torch.flatten, 0, 1)
     axis = batch.valid.ndim - 1
     parts = torch.randperm(batch.valid.shape[axis]).to(batch.valid.device).tensor_split(args.num_minibatches)
-    terms = powers(batch.advantages) * batch.valid
-    sums = torch.stack([terms.index_select(axis + 1, part).flatten(1).sum(1) for part in parts], dim=1)
-    sums = all_sum(sums)  # a minibatch is one part from every rank; this one collective serves the whole epoch
-    for part, count, mean, std in zip(parts, *torch.stack(moments(sums)).tolist(), strict=True):
+    statistics = moments_by_part(batch.advantages, batch.valid, axis, parts)
+    for part, (count, mean, std) in zip(parts, statistics, strict=True):
         if count == 0:  # even with no gradient, Adam's momentum would move the weights
             continue
         minibatch = batch.map(torch.index_select, axis, part)
         if args.norm_adv and count > 1:
-            minibatch = minibatch._replace(advantages=(minibatch.advantages - mean) / std)
+            minibatch.advantages.sub_(mean).div_(std)  # it is a copy
         yield minibatch, minibatch.valid / (count / WORLD_SIZE)  # averaged over ranks, each step weighs 1 / count
 
 
@@ -208,14 +207,15 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
     features = agent(batch.obs, batch.memory, batch.valid)
     policy, values = agent.policy(features), agent.value(features)
 
-    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.log_probs
+    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.old_log_probs
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
     policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages)
 
-    value_loss = 0.5 * (values - batch.returns).square()
+    value_loss = 0.5 * nn.functional.mse_loss(values, batch.returns, reduction="none")
     if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-args.clip_coef, args.clip_coef)
+        clipped_values = batch.old_values + (values - batch.old_values).clamp(-args.clip_coef, args.clip_coef)
         value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
 
     entropy = agent.head.entropy(policy)
@@ -226,9 +226,11 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
 
 def clip_and_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> Tensor:
     """Apply the gradient. Returns its norm before clipping."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    average_gradients(parameters)
-    norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True)
+    average_gradients([p for group in optimizer.param_groups for p in group["params"]])
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))  # clip_grad_norm_, in half the time
+    if max_grad_norm:
+        torch._foreach_mul_(grads, (max_grad_norm / norm).clamp_(max=1))
     optimizer.step()
     return norm
 
@@ -274,9 +276,9 @@ def train(args: Args) -> dict[str, Any]:
             with run.timed("time/update"):
                 batch = make_batch(agent, rollout, args)
                 metrics = update(agent, optimizer, batch, args)
-                agent.observe(batch.obs, batch.valid)  # only now: the update saw what acting saw
+                agent.update_statistics(batch.obs, batch.valid)  # only now: the update saw what acting saw
 
-            metrics |= value_metrics(batch.values, batch.returns, batch.valid)
+            metrics |= value_metrics(batch.old_values, batch.returns, batch.valid)
             with together():
                 run.record(rollout, metrics | {"charts/learning_rate": learning_rate, "time/sync": take_sync_time()})
         return run.finish()
@@ -288,37 +290,44 @@ def train(args: Args) -> dict[str, Any]:
 # branch above depends only on numbers that have been combined, and errors travel through `together`.
 
 SYNC_TIMES: list[float] = []  # seconds spent in collectives, waiting included
+GROUP: dict[str, Any] = {}  # the process group for the chosen back end and timeout, once the flags are known
 
 
-def join_ranks(args: Args) -> Args:
-    """Connect to the other ranks, once. Returns the flags with --local-num-envs turned into a total."""
+def connect(args: Args) -> None:
+    """Meet the other ranks over gloo, which is enough to agree on the flags."""
     if "RANK" in os.environ and not dist.is_initialized():
-        gpus = torch.cuda.device_count() if args.cuda else 0
-        backend = args.backend or ("nccl" if gpus else "gloo")
-        if backend == "nccl" and gpus < LOCAL_WORLD_SIZE:
-            raise UsageError(f"NCCL needs a GPU for each rank, and there are {gpus}: use fewer, or --backend gloo")
-        if not 1 <= args.dist_timeout <= 1e6:
-            raise UsageError(f"--dist-timeout must be from 1 to 1e6 seconds, not {args.dist_timeout}")
-        if gpus:
-            torch.cuda.set_device(LOCAL_RANK % gpus)
-        timeout = timedelta(seconds=args.dist_timeout)
+        timeout = timedelta(seconds=max(1, min(args.dist_timeout, 1e6)))  # check_flags has not run yet
         store = next(dist.rendezvous("env://", timeout=timeout))[0]
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # it still holds the last attempt's addresses
             store = dist.PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+        dist.init_process_group("gloo", store=store, rank=RANK, world_size=WORLD_SIZE, timeout=timeout)
+
+
+def join_ranks(args: Args) -> Args:
+    """Take a GPU and set up the back end. Returns the flags, with --local-num-envs turned into a total."""
+    connect(args)
+    if args.local_num_envs is not None:
+        args = replace(args, num_envs=args.local_num_envs * WORLD_SIZE, local_num_envs=None)
+    first, gpus = from_rank_0(vars(args)), torch.cuda.device_count() if args.cuda else 0
+    backend = args.backend or ("nccl" if gpus else "gloo")
+    with together():
+        if odd := [name for name, value in vars(args).items() if value != first.get(name) and name != "num_threads"]:
+            raise UsageError(f"ranks 0 and {RANK} differ in --{odd[0].replace('_', '-')}: give all the same flags")
+        if backend == "nccl" and gpus < LOCAL_WORLD_SIZE and dist.is_initialized():
+            raise UsageError(f"NCCL needs a GPU for each rank, and there are {gpus}: use fewer, or --backend gloo")
+        check_flags(args)
+    if gpus:
+        torch.cuda.set_device(LOCAL_RANK % gpus)
+    if dist.is_initialized():
         backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
-        dist.init_process_group(backends, store=store, rank=RANK, world_size=WORLD_SIZE, timeout=timeout)
-    for rank, flags in enumerate(every := gather(vars(args))):
-        if odd := [name for name in flags if flags[name] != every[0].get(name) and name != "num_threads"]:
-            raise UsageError(f"ranks 0 and {rank} differ in --{odd[0].replace('_', '-')}: give all the same flags")
-    if args.local_num_envs is None:
-        return args
-    return replace(args, num_envs=args.local_num_envs * WORLD_SIZE, local_num_envs=None)
+        GROUP["group"] = dist.new_group(backend=backends, timeout=timedelta(seconds=args.dist_timeout))
+    return args
 
 
 def communicate(collective: Callable[..., Any], *arguments: Any) -> None:
     if dist.is_initialized():
         start = time.perf_counter()
-        collective(*arguments)
+        collective(*arguments, **GROUP)
         SYNC_TIMES.append(time.perf_counter() - start)
 
 
@@ -357,9 +366,13 @@ def together() -> Iterator[None]:
 def average_gradients(parameters: list[Tensor]) -> None:
     """One all-reduce, which also carries which parameters any rank reached and whether any got a signal."""
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    flags = grads[0].new_tensor([p.grad is not None for p in parameters] + [bool(SIGNALS)])
-    flat = all_sum(torch.cat([grad.flatten() for grad in grads] + [flags])).div_(WORLD_SIZE)
-    *means, flags = flat.split([grad.numel() for grad in grads] + [len(flags)])
+    flat = torch.cat([grad.flatten() for grad in grads])
+    flags = torch.tensor([p.grad is not None for p in parameters] + [bool(SIGNALS)], dtype=flat.dtype)
+    if flat.is_cuda:  # reading the flags back from a GPU would stall it, so there they travel on the host
+        flat, flags = all_sum(flat), all_sum(flags)
+    else:
+        flat, flags = all_sum(torch.cat([flat, flags])).split([len(flat), len(flags)])
+    means = flat.div_(WORLD_SIZE).split([grad.numel() for grad in grads])
     *reached, signalled = flags.tolist()
     for parameter, grad, mean, is_reached in zip(parameters, grads, means, reached, strict=True):
         # A copy and not a view: fused Adam needs each gradient laid out like its parameter.
@@ -391,6 +404,13 @@ class Stragglers:
 # ---- Rollout ---------------------------------------------------------------------------------------------------------
 
 
+class Episode(NamedTuple):
+    global_step: int
+    score: float  # the raw return
+    length: int
+    success: float  # info["is_success"], or NaN
+
+
 class Rollout(NamedTuple):
     """T steps of N environments. Tensors start with [T, N]; `obs` lasts only until the next rollout."""
 
@@ -402,7 +422,7 @@ class Rollout(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     valid: Tensor  # false on reset steps
-    episodes: list[tuple[int, float, int, float]]  # global_step, raw return, length, is_success or NaN
+    episodes: list[Episode]  # those that ended
     global_step: int  # at the end
 
 
@@ -413,21 +433,20 @@ class Collector:
         self.envs, self.agent, self.args, self.device = envs, agent, args, next(agent.parameters()).device
         self.stragglers = Stragglers(args)
         self.obs, info = envs.reset()
-        self.lives, self.ended = np.array(info.get("lives", 0)), np.zeros(envs.num_envs, bool)
+        self.lives, self.resetting = np.array(info.get("lives", 0)), np.zeros(envs.num_envs, bool)
         self.score, self.length, self.discounted = np.zeros((3, envs.num_envs))
         self.memory = torch.zeros(envs.num_envs, agent.memory_size, device=self.device)
         self.buffer = {
             key: torch.zeros(args.num_steps + 1, *x.shape, dtype=torch.tensor(x).dtype, pin_memory=self.memory.is_cuda)
             for key, x in agent.encoder.arrays(self.obs).items()
         }
+        self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Store the latest observation in row `t`. Returns the action, features and next memory."""
-        obs = {}
         for key, x in self.agent.encoder.arrays(self.obs).items():
-            row = self.buffer[key][t]
-            row.numpy()[:] = x
-            obs[key] = row.to(self.device, non_blocking=True)
+            self.rows[t][key].numpy()[:] = x
+        obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
         return self.agent.act(obs, self.memory, noise)
 
     def collect(self, global_step: int) -> Rollout:
@@ -443,9 +462,9 @@ class Collector:
                 actions.append(action)
                 features.append(feature)
                 self.obs, rewards[t], terminated[t], truncated[t], info = self.envs.step(self.agent.head.to_env(action))
-                valid[t] = ~self.ended
-                self.agent.core.forget(self.memory, self.ended)  # only now: the final observation needed it
-                ended[t] = self.ended = terminated[t] | truncated[t]
+                valid[t] = ~self.resetting
+                self.agent.core.forget(self.memory, self.resetting)  # only now: the final observation needed it
+                ended[t] = self.resetting = terminated[t] | truncated[t]
                 if self.args.episodic_life and "lives" in info:
                     terminated[t] |= valid[t] & (info["lives"] < self.lives)
                     self.lives = np.array(info["lives"])
@@ -454,11 +473,11 @@ class Collector:
                 if self.stragglers.is_late(t + 1):
                     truncated[t] = True  # bootstrap here; the episodes go on in the next rollout
                     break
-            features.append(self.act(len(actions), noise)[1])
+            _, last_features, _ = self.act(len(actions), noise)  # only for the bootstrap; no action is taken
             self.stragglers.finish()
 
-        for rows in memories, actions, features:  # fill a short rollout with rows that are not valid
-            rows += rows[-1:] * (self.args.num_steps - 1 - t)
+        for rows, filler in (memories, memories[-1]), (actions, action), (features, last_features):
+            rows += [filler] * (self.args.num_steps - 1 - t)  # a short rollout is filled with rows that are not valid
         steps = (global_step + all_sum(torch.tensor(valid.sum(1))).cumsum(0)).tolist()  # global_step after each row
         with together():
             check_finite(steps, rewards, self.buffer)
@@ -466,13 +485,13 @@ class Collector:
         return Rollout(
             {key: x[:-1].to(self.device, non_blocking=True) for key, x in self.buffer.items()},
             memory=torch.stack(memories),
-            features=torch.stack(features),
+            features=torch.stack([*features, last_features]),
             actions=torch.stack(actions),
             rewards=self.learning_rewards(rewards, ended, valid),
             terminated=torch.tensor(terminated, device=self.device),
             truncated=torch.tensor(truncated, device=self.device),
             valid=torch.tensor(valid, device=self.device),
-            episodes=sorted(itertools.chain(*episodes), key=lambda episode: episode[0]),
+            episodes=sorted(itertools.chain(*episodes), key=lambda episode: episode.global_step),
             global_step=steps[-1],
         )
 
@@ -489,12 +508,12 @@ class Collector:
 
     def finished_episodes(
         self, steps: list[int], rewards: Array, successes: Array, ended: Array, valid: Array
-    ) -> Iterator[tuple[int, float, int, float]]:
+    ) -> Iterator[Episode]:
         for t, step in enumerate(steps):
             self.score += rewards[t]
             self.length += valid[t]
             for i in ended[t].nonzero()[0].tolist():
-                yield step, self.score.item(i), int(self.length[i]), successes.item(t, i)
+                yield Episode(step, self.score.item(i), int(self.length[i]), successes.item(t, i))
                 self.score[i] = self.length[i] = 0
 
 
@@ -533,12 +552,10 @@ class Agent(nn.Module):
         action = self.head.sample(self.policy(features), noise)
         return action, features, torch.cat([*state, self.head.to_features(action)], -1) if state else memory
 
-    def observe(self, obs: dict[str, Tensor], valid: Tensor) -> None:
-        """Update the observation statistics."""
-        for encoder in self.children():
-            for key, part in encoder.parts.items() if isinstance(encoder, Encoder) else ():
-                if isinstance(normalizer := getattr(part, "normalizer", part), Normalizer):
-                    normalizer.observe(obs[key][valid])
+    def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
+        for module in self.children():
+            if isinstance(module, Encoder):
+                module.update_statistics(obs, valid)
 
 
 def init(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
@@ -547,12 +564,19 @@ def init(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
     return layer
 
 
+class MLP(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.first, self.second = init(nn.Linear(inputs, width)), init(nn.Linear(width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x).tanh_()).tanh_()
+
+
 def make_mlp(inputs: int, encoder: Encoder, args: Args) -> tuple[nn.Module, int]:
     """Hidden layers for the actor or the critic, and their width. After CNNs alone there are none."""
-    if "mlp" not in encoder.kinds:
-        return nn.Identity(), inputs
     width = args.hidden_size or 64
-    return nn.Sequential(init(nn.Linear(inputs, width)), nn.Tanh(), init(nn.Linear(width, width)), nn.Tanh()), width
+    return (MLP(inputs, width), width) if "mlp" in encoder.kinds else (nn.Identity(), inputs)
 
 
 class Categorical(nn.Module):
@@ -564,14 +588,16 @@ class Categorical(nn.Module):
             raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
         options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
         counts = torch.tensor(np.full(space.shape or (), options, int)).reshape(-1, 1)
-        self.padding = nn.Buffer(torch.where(torch.arange(int(counts.max())) < counts, 0.0, -1e9))
+        self.padding = nn.Buffer(torch.where(torch.arange(int(counts.max())) < counts, 0.0, -1e9), persistent=False)
         self.space, self.start, self.size = space, getattr(space, "start", 0), self.padding.numel()
+        self.shape, self.is_ragged = self.padding.shape, bool(self.padding.any())
 
     def forward(self, logits: Tensor) -> Tensor:
-        return (logits.view(logits.shape[:-1] + self.padding.shape) + self.padding).log_softmax(-1)
+        logits = logits.view(logits.shape[:-1] + self.shape)
+        return (logits + self.padding if self.is_ragged else logits).log_softmax(-1)
 
     def noise(self, *shape: int) -> Tensor:
-        return -(-torch.rand(*shape, *self.padding.shape).log()).log()  # Gumbel, so the argmax is a sample
+        return -(-torch.rand(*shape, *self.shape).log()).log()  # Gumbel, so the argmax is a sample
 
     def sample(self, policy: Tensor, noise: Tensor) -> Tensor:
         return (policy + noise).argmax(-1)
@@ -583,7 +609,7 @@ class Categorical(nn.Module):
         return -(policy.exp() * policy).sum((-2, -1))
 
     def to_features(self, action: Tensor) -> Tensor:
-        return nn.functional.one_hot(action, self.padding.shape[1]).flatten(-2)
+        return nn.functional.one_hot(action, self.shape[1]).flatten(-2)
 
     def to_env(self, action: Tensor) -> Array:
         return (action.cpu().numpy().reshape(-1, *self.space.shape or ()) + self.start).astype(self.space.dtype)
@@ -612,7 +638,7 @@ class Gaussian(nn.Module):
 
     def log_prob(self, policy: Tensor, action: Tensor) -> Tensor:
         z = (action - policy) / self.log_std.exp()
-        return -0.5 * z.square().sum(-1) - (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+        return -0.5 * math.log(2 * math.pi) * self.size - torch.addcmul(self.log_std, z, z, value=0.5).sum(-1)
 
     def entropy(self, policy: Tensor) -> Tensor:
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(policy.shape[:-1])
@@ -647,7 +673,8 @@ class Core(nn.Module):
         if not self.memory_size:
             return x
         hidden, cell, previous_action = memory.split_with_sizes(self.sizes, -1)
-        x = torch.cat([x, previous_action, 1e6 * ~valid.unsqueeze(-1)], -1)
+        shut_gates = 1e6 * ~valid.unsqueeze(-1)  # see __init__
+        x = torch.cat([x, previous_action, shut_gates], -1)
         return self.lstm(x, (hidden[:1].contiguous(), cell[:1].contiguous()))[0]
 
     def step(self, x: Tensor, memory: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -703,6 +730,12 @@ class Encoder(nn.Module):
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
         encoded = [part(obs[key]) for key, part in self.parts.items()]
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
+
+    def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
+        for key, part in self.parts.items():
+            normalizer = part.normalizer if isinstance(part, ImageEncoder) else part
+            if isinstance(normalizer, Normalizer):
+                normalizer.observe(obs[key][valid])
 
 
 class ImageEncoder(nn.Module):
@@ -785,7 +818,18 @@ def moments(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return count, mean, ((mean_square - mean * mean).clamp(min=0) + 1e-12).sqrt()
 
 
+def moments_by_part(x: Tensor, valid: Tensor, axis: int, parts: Sequence[Tensor]) -> list[list[float]]:
+    """The `moments` of each part's valid entries. Finding them together makes the host wait for a GPU only once."""
+    terms = powers(x) * valid
+    sums = torch.stack([terms.index_select(1 + axis, part).flatten(1).sum(1) for part in parts], dim=1)
+    sums = all_sum(sums)  # a minibatch is one part from every rank; this one collective serves the whole epoch
+    return torch.stack(moments(sums), dim=1).tolist()
+
+
 # ---- Environments ----------------------------------------------------------------------------------------------------
+
+
+WRAPPERS: list[Callable[[gym.Env], gym.Wrapper]] = []  # yours go here; they apply in training and evaluation
 
 
 def leaves(tree: Any, path: str = "obs") -> dict[str, Any]:
@@ -824,30 +868,26 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
 
 def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv:
     """One seeded environment for each seed, in next-step autoreset mode."""
-    family = env_family(args)
-    if family != "gymnasium" and args.vectorization in ("sync", "async"):
-        raise UsageError(f"{args.env_id} has a vector environment of its own: leave --vectorization out")
+    family, needs_python = env_family(args), WRAPPERS or args.vectorization in ("sync", "async")
+    if (family != "gymnasium" or args.vectorization == "envpool") and needs_python:
+        raise UsageError(f"{args.env_id} is vectorised in C++ here: use no WRAPPERS, nor --vectorization sync or async")
     if family == "procgen" or args.vectorization == "envpool":
         return make_envpool(args, seeds, kwargs)
     if family == "atari":
         return make_atari(args, seeds, kwargs)
-    if args.vectorization == "auto" and gym.spec(args.env_id.rpartition(":")[2]).vector_entry_point:
+    if not needs_python and gym.spec(args.env_id.rpartition(":")[2]).vector_entry_point:
         with suppress(TypeError):  # the native version may take fewer arguments
             envs = gym.make_vec(args.env_id, len(seeds), **kwargs)
             if envs.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
                 envs.reset(seed=seeds[0])
                 return envs
             envs.close()
-
-    def make_env() -> gym.Env:
-        return gym.make(args.env_id, **kwargs)  # wrappers go here
-
     if args.vectorization == "async":
         # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
-        context = "fork" if sys.platform == "linux" else None
-        envs = gym.vector.AsyncVectorEnv([make_env] * len(seeds), shared_memory=False, context=context)
+        options = dict(shared_memory=False, context="fork" if sys.platform == "linux" else None)
+        envs = gym.make_vec(args.env_id, len(seeds), "async", options, WRAPPERS, **kwargs)
     else:
-        envs = gym.vector.SyncVectorEnv([make_env] * len(seeds), copy=False)
+        envs = gym.make_vec(args.env_id, len(seeds), "sync", {"copy": False}, WRAPPERS, **kwargs)
     envs.reset(seed=seeds)  # type: ignore[arg-type]
     return envs
 
@@ -942,7 +982,7 @@ FREE_FLAGS = """total_timesteps run_dir checkpoint_interval log_interval eval_ep
 RANGES = {  # every other number must be 0 or more
     **dict.fromkeys("total_timesteps num_envs num_steps hidden_size eval_max_steps num_threads".split(), (1, math.inf)),
     **dict.fromkeys(["num_minibatches", "update_epochs"], (1, math.inf)),
-    **dict(gamma=(0, 1), gae_lambda=(0, 1), sync_frac=(0.01, 1), init_log_std=(-20, 20)),
+    **dict(gamma=(0, 1), gae_lambda=(0, 1), sync_frac=(0.01, 1), dist_timeout=(1, 1e6), init_log_std=(-20, 20)),
 }
 
 
@@ -952,8 +992,9 @@ class UsageError(Exception):
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Read the flags. Their defaults come from the run being continued, or else from the preset."""
-    args = join_ranks(tyro.cli(Args, args=argv))
-    if checkpoint := read_checkpoint(args.run_dir):
+    args = tyro.cli(Args, args=argv)
+    connect(args)
+    if checkpoint := share_checkpoint(args.run_dir):
         defaults = {name: value for name, value in checkpoint["args"].items() if name in vars(args)}
     else:
         with together():
@@ -1017,13 +1058,16 @@ def seed_generators(seed: int) -> None:
 
 def get_generators() -> dict[str, Any]:
     kind, keys, *position = np.random.get_state()  # as a list, for weights_only=True
-    return dict(python=random.getstate(), numpy=(kind, list(map(int, keys)), *position), torch=torch.get_rng_state())
+    state = dict(python=random.getstate(), numpy=(kind, list(map(int, keys)), *position), torch=torch.get_rng_state())
+    return state | {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else state
 
 
 def set_generators(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
 
 
 def make_agent(args: Args) -> Agent:
@@ -1073,7 +1117,7 @@ class Run:
         self.progress |= dict(id=secrets.token_hex(4), script=Path(__file__).name)
         name = re.sub(r"[^A-Za-z0-9_]", "-", f"{args.env_id[:60]}__{args.exp_name[:60]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{self.progress['id']}")
-        if checkpoint := read_checkpoint(args.run_dir):
+        if checkpoint := share_checkpoint(args.run_dir):
             check_same_experiment(args, checkpoint)
             load_weights(agent, checkpoint, args.run_dir)
             self.global_step, self.progress = checkpoint["global_step"], checkpoint["progress"]
@@ -1083,7 +1127,7 @@ class Run:
         elif args.eval_only:
             raise UsageError(f"no checkpoint.pt in {args.run_dir}: --eval-only needs the --run-dir of a run")
         elif args.init_from is not None:
-            load_weights(agent, read_checkpoint(args.init_from), args.init_from)
+            load_weights(agent, share_checkpoint(args.init_from), args.init_from)
 
     @contextmanager
     def start(self) -> Iterator[VectorEnv]:
@@ -1123,6 +1167,8 @@ class Run:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+            if read_checkpoint(str(self.folder)).get("progress", self.progress) != self.progress:
+                raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
             self.save()
         except filelock.Timeout:
             raise UsageError(f"a live run holds {self.folder}: stop it, or use another --run-dir") from None
@@ -1164,17 +1210,17 @@ class Run:
         for tag, value in metrics.items():
             if not math.isfinite(value):
                 raise FloatingPointError(f"{tag} is {value} at step {rollout.global_step}")
-        before, after = (4 * step // self.args.total_timesteps for step in (self.global_step, rollout.global_step))
+        quarters = [4 * step // self.args.total_timesteps for step in (self.global_step, rollout.global_step)]
         progress, now = self.progress, time.perf_counter()
         progress["iteration"] += 1
         progress["seconds"] += now - self.clock
         progress["episodes"] += len(rollout.episodes)
-        progress["recent_returns"] = [*progress["recent_returns"], *(episode[1] for episode in rollout.episodes)][-100:]
+        progress["recent_returns"] = [*progress["recent_returns"], *(e.score for e in rollout.episodes)][-100:]
         self.global_step, self.clock = rollout.global_step, now
         self.logs.write(rollout.episodes, metrics)
         if now - self.saved_at >= self.args.checkpoint_interval:
             self.checkpoint()
-        if self.args.capture_video and before < after < 4:
+        if self.args.capture_video and quarters[0] < quarters[1] < 4:  # `finish` films the last one
             start = time.perf_counter()
             self.logs.video(self.film())
             self.clock += time.perf_counter() - start  # `seconds` counts training alone
@@ -1240,7 +1286,9 @@ class Follower(Run):
     def record(self, rollout: Rollout, metrics: dict[str, float]) -> None:
         self.global_step = rollout.global_step
         self.progress["iteration"] += 1
-        self.progress["recent_returns"] = [*self.progress["recent_returns"], *(e[1] for e in rollout.episodes)][-100:]
+        self.progress["recent_returns"] = [*self.progress["recent_returns"], *(e.score for e in rollout.episodes)][
+            -100:
+        ]
 
     def finish(self) -> dict[str, Any]:
         return {"global_step": self.global_step}
@@ -1267,13 +1315,6 @@ def write_atomically(path: Path, content: bytes | dict[str, Any]) -> None:
 
 
 def read_checkpoint(folder: str | None) -> dict[str, Any]:
-    """Rank 0 reads for all, so the other machines need not share its disk."""
-    with together():
-        checkpoint = {} if RANK else read_from_disk(folder)
-    return from_rank_0(checkpoint)
-
-
-def read_from_disk(folder: str | None) -> dict[str, Any]:
     """The folder's checkpoint, or an empty dict if it has none."""
     if folder is None or not os.path.exists(path := Path(folder, "checkpoint.pt")):
         return {}
@@ -1289,9 +1330,17 @@ def read_from_disk(folder: str | None) -> dict[str, Any]:
     raise UsageError(f"{path} has the newer format {checkpoint['format']}: run the script that is stored beside it")
 
 
+def share_checkpoint(folder: str | None) -> dict[str, Any]:
+    """Rank 0 reads for all, so the other machines need not share its disk."""
+    with together():
+        checkpoint = {} if RANK else read_checkpoint(folder)
+    return from_rank_0(checkpoint)
+
+
 def check_same_experiment(args: Args, checkpoint: dict[str, Any]) -> None:
     stored, script = checkpoint["args"], Path(args.run_dir or "", checkpoint["progress"]["script"])
-    if stored.keys() - vars(args).keys() and not args.eval_only:
+    is_same_script = script.exists() and script.read_bytes() == Path(__file__).read_bytes()
+    if stored.keys() - vars(args).keys() and not (is_same_script or args.eval_only):
         raise UsageError(f"a script with other flags started this run: continue it with {script}")
     for name, value in vars(args).items():
         if name not in FREE_FLAGS and stored.get(name, value) != value:
@@ -1299,7 +1348,7 @@ def check_same_experiment(args: Args, checkpoint: dict[str, Any]) -> None:
                 f"--{name.replace('_', '-')} is {stored[name]} in {args.run_dir}, and {value} would be another "
                 "experiment: leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
             )
-    if RANK == 0 and script.exists() and script.read_bytes() != Path(__file__).read_bytes():
+    if RANK == 0 and script.exists() and not is_same_script:
         print(f"Note: this script differs from {script}, which started the run.")
 
 
@@ -1334,12 +1383,12 @@ class Logs:
         bar = tqdm(total=run.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
         self.bar = stack.enter_context(bar)
 
-    def write(self, episodes: list[tuple[int, float, int, float]], metrics: dict[str, float]) -> None:
+    def write(self, episodes: list[Episode], metrics: dict[str, float]) -> None:
         seconds = f"{self.run.progress['seconds']:.3f}"
-        self.csv.write("".join(f"{step},{score},{length},{seconds}\n" for step, score, length, _ in episodes).encode())
-        self.pending["charts/episodic_return"] += [score for _, score, _, _ in episodes]
-        self.pending["charts/episodic_length"] += [length for _, _, length, _ in episodes]
-        self.pending["charts/success_rate"] += [success for *_, success in episodes if not math.isnan(success)]
+        self.csv.write("".join(f"{e.global_step},{e.score},{e.length},{seconds}\n" for e in episodes).encode())
+        self.pending["charts/episodic_return"] += [e.score for e in episodes]
+        self.pending["charts/episodic_length"] += [e.length for e in episodes]
+        self.pending["charts/success_rate"] += [e.success for e in episodes if not math.isnan(e.success)]
         self.pending["charts/SPS"] = [self.run.global_step / self.run.progress["seconds"]]
         for tag, value in metrics.items():
             self.pending[tag].append(value)
@@ -1528,7 +1577,7 @@ def main() -> None:
     except (UsageError, FloatingPointError) as error:
         if LOCAL_RANK == 0:
             print(f"Error: {error}", file=sys.stderr, flush=True)
-        communicate(dist.barrier)  # torchrun ends all ranks when the first one fails
+        all_sum(torch.zeros(1))  # wait for the message: torchrun ends all ranks when the first one exits
         sys.exit(2 if isinstance(error, UsageError) else 1)
     finally:
         if dist.is_initialized():

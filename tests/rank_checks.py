@@ -39,7 +39,7 @@ def check_the_gradient_is_that_of_the_joined_batch(lstm_size, obs, action):
             {key: torch.cat([each.obs[key] for each in parts], axis) for key in part.obs},
             *(torch.cat(tensors, axis) for tensors in zip(*(each[1:] for each in parts), strict=True)),
         )
-        raw = joined.returns - joined.values
+        raw = joined.returns - joined.old_values
         joined = joined._replace(advantages=(raw - raw[joined.valid].mean()) / raw[joined.valid].std(correction=0))
         expected = gradient(ppo.ppo_loss(agent, joined, joined.valid / joined.valid.sum(), args)[0], agent)
         actual = torch.cat([p.grad.flatten() for p in agent.parameters()])
@@ -48,7 +48,7 @@ def check_the_gradient_is_that_of_the_joined_batch(lstm_size, obs, action):
 
 def check_a_kl_stop_on_one_rank_stops_all():
     agent, batch, args = own_share("--target-kl 0.1 --update-epochs 5 --learning-rate 1e-6")
-    batch.log_probs.add_(2.0 * (RANK == 1))
+    batch.old_log_probs.add_(2.0 * (RANK == 1))
     optimizer = torch.optim.Adam(agent.parameters(), 1e-6)
     multi.update(agent, optimizer, batch, args)
     assert optimizer.state_dict()["state"][0]["step"] == 2

@@ -22,7 +22,7 @@ def test_a_chain_learns_each_value(script):
     run = script.train(script.small(), flags, "--total-timesteps 8000")
     setup = Setup(script, flags)
     setup.agent.load_state_dict(run.checkpoint()["agent"])
-    assert setup.batch().values[:2, 0].tolist() == pytest.approx([0.9, 1], abs=0.01)
+    assert setup.outputs(setup.batch())[1][:2, 0].tolist() == pytest.approx([0.9, 1], abs=0.01)
 
 
 def test_rollouts_of_one_step(script):

@@ -14,7 +14,7 @@ INTENDED = {
     "ppo": "",
     "ppo_multigpu": """Args train minibatches clip_and_step Collector.__init__ Collector.collect
         Collector.learning_rewards Normalizer.observe FREE_FLAGS RANGES parse_args check_flags Run.start Run.stop
-        read_checkpoint check_same_experiment describe average value_metrics main""",
+        Run.__init__ moments_by_part check_same_experiment describe average value_metrics main""",
     "ppg": """Args Batch make_batch minibatches ppo_loss update train Agent Agent.__init__ Agent.forward Agent.policy
         Agent.value Agent.act PRESETS FREE_FLAGS RANGES check_flags check_memory diagnose""",
     "a2c_gae": """Args Batch make_batch update train ImageEncoder.__init__ conv_layers env_family make_envs env_spaces

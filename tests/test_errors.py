@@ -121,7 +121,7 @@ def test_damaged_and_newer_checkpoints(script):
     path, checkpoint = run.path / "checkpoint.pt", run.checkpoint()
     data = path.read_bytes()
     flipped = bytearray(data)
-    flipped[data.index(checkpoint["agent"]["actor.2.weight"].numpy().tobytes()) + 9] ^= 1
+    flipped[data.index(checkpoint["agent"]["actor.second.weight"].numpy().tobytes()) + 9] ^= 1
     for damaged in b"", data[: len(data) // 2], flipped:
         path.write_bytes(damaged)
         assert "cannot read" in refused(script, "--run-dir", run.path)

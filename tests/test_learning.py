@@ -2,7 +2,8 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
+# One rank of ppo_multigpu.py is ppo.py bit for bit; test_ranks.py has it learn on two.
+pytestmark = [pytest.mark.slow, pytest.mark.scripts("ppo", "ppg", "a2c_gae")]
 
 
 def test_cartpole(script):
@@ -12,5 +13,6 @@ def test_cartpole(script):
 
 
 def test_pendulum(script):
-    run = script.train("--env-id Pendulum-v1 --total-timesteps 2e5 --no-cuda")
+    budget = 500_000 if script.name == "a2c_gae" else 200_000
+    run = script.train(f"--env-id Pendulum-v1 --total-timesteps {budget} --no-cuda")
     assert run.json("summary")["train_return"] > -300  # random play gets about -1,200

@@ -25,13 +25,13 @@ def test_loss_equals_a_plain_one(script, action, flags):
     )
     batch = setup.batch()
     keep = batch.valid
-    torch.testing.assert_close(batch.log_probs[keep], log_prob_and_entropy(setup.agent, batch)[0][keep])
+    torch.testing.assert_close(batch.old_log_probs[keep], log_prob_and_entropy(setup.agent, batch)[0][keep])
     setup.perturb()
 
     log_prob, entropy = (x[keep] for x in log_prob_and_entropy(setup.agent, batch))
-    ratio, advantage = (log_prob - batch.log_probs[keep]).exp(), batch.advantages[keep]
+    ratio, advantage = (log_prob - batch.old_log_probs[keep]).exp(), batch.advantages[keep]
     surrogate = torch.where(advantage > 0, ratio.clamp(max=1.1), ratio.clamp(min=0.9)) * advantage
-    value, old, target = setup.outputs(batch)[1][keep], batch.values[keep], batch.returns[keep]
+    value, old, target = setup.outputs(batch)[1][keep], batch.old_values[keep], batch.returns[keep]
     error = (value - target) ** 2
     if setup.args.clip_vloss:
         error = torch.maximum(error, (value.clamp(old - 0.1, old + 0.1) - target) ** 2)

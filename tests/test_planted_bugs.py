@@ -51,7 +51,7 @@ BUGS = {
         "counted",
         "reset steps counted",
     ),
-    "memory not cleared": ("self.agent.core.forget(self.memory, self.ended)", "pass", "cleared", "memory cleared"),
+    "memory not cleared": ("self.agent.core.forget(self.memory, self.resetting)", "pass", "cleared", "memory cleared"),
     "memory not cleared in replay": ("1e6 * ~valid", "0.0 * ~valid", "replay", "memory resets"),
     "memory not carried": ("feature, self.memory = self.act", "feature, _ = self.act", "recalls", "state carried"),
     "normaliser not saved": (
@@ -62,7 +62,7 @@ BUGS = {
     ),
     "statistics move before the update": (
         "                metrics = update(",
-        "                agent.observe(batch.obs, batch.valid)\n                metrics = update(",
+        "                agent.update_statistics(batch.obs, batch.valid)\n                metrics = update(",
         "replay",
         "same observation statistics",
     ),

@@ -167,8 +167,8 @@ def test_cleanrl_name_for_value_epochs(script):
 
 def test_three_annealed_phases(script, monkeypatch):
     def spy(agent, optimizer, *rest):
-        before, result = agent.actor[0].bias.clone(), real(agent, optimizer, *rest)
-        phases.append((optimizer.param_groups[0]["lr"], not torch.equal(before, agent.actor[0].bias)))
+        before, result = agent.actor.first.bias.clone(), real(agent, optimizer, *rest)
+        phases.append((optimizer.param_groups[0]["lr"], not torch.equal(before, agent.actor.first.bias)))
         return result
 
     phases, real = [], script.module.auxiliary_phase
@@ -213,3 +213,9 @@ def test_a_signal_in_the_auxiliary_phase_is_answered(script):
     job.signal(signal.SIGTERM)
     assert job.wait(10) == 143 and Folder("run").checkpoint()["aux_optimizer"]["state"]
     assert Folder("run").step() == 32, "the phase is still owed"
+
+
+def test_value_epochs_do_not_water_down_the_logged_kl(script):
+    flags = script.small(), "--total-timesteps 1 --num-minibatches 1 --e-policy 2 --e-value"
+    equal, more = (script.train(*flags, epochs).chart("losses/approx_kl") for epochs in (2, 9))
+    assert equal[0, 1] > 0 and more == pytest.approx(equal, rel=0.01)

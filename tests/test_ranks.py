@@ -195,3 +195,13 @@ def test_a_cut_link_ends_the_job():
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def test_stored_flags_reach_the_process_group():
+    Script(SCRIPT).run(SMALL, "--backend nccl")
+    job = torchrun(2, "--run-dir run")
+    assert job.wait(90) != 0 and job.output.count("NCCL needs a GPU") == 1, job.output
+
+
+def test_small_networks_leave_the_other_cores_alone():
+    assert "1 thread(s)" in Script(SCRIPT).run(SMALL).output

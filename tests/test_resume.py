@@ -1,12 +1,14 @@
 """Stopping, killing and continuing real processes."""
 
 import os
+import pickle
 import random
 import resource
 import shutil
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -173,3 +175,28 @@ def test_fifty_kills_at_random_moments(script):
     assert steps == sorted(steps) and len(set(steps)) > 25 and has_clean_logs(run)
     assert run.episodes()[3000:, 1].reshape(-1, 32).mean(1).min() > 0.8, "it forgot what it had learned"
     print(f"{len(set(steps))} checkpoints, {run.step()} steps")
+
+
+def test_a_run_that_saved_while_we_were_starting_is_not_overwritten(script):
+    run, args = script.train(script.small(), folder="run"), script.args("--run-dir run")
+    late = script.module.Run(args, script.module.make_agent(args))
+    script.train("--total-timesteps 200", folder="run")
+    with pytest.raises(script.module.UsageError, match="start it again"), late.start():
+        pass
+    assert run.step() >= 200
+
+
+@pytest.mark.scripts("ppo")
+def test_the_stored_copy_continues_after_a_script_with_more_flags(script):
+    script.train(script.small(), folder="run")
+    Script(ROOT / "ppo_multigpu.py").train("--total-timesteps 200", folder="run")
+    assert Script("run/ppo.py").train("--total-timesteps 300", folder="run").step() >= 300
+
+
+def test_a_value_that_would_not_load_never_replaces_the_checkpoint(script):
+    run, args = script.train(script.small(), folder="run"), script.args("--run-dir run")
+    edited = script.module.Run(args, script.module.make_agent(args))
+    edited.progress["best"] = np.float64(1)
+    with pytest.raises(pickle.UnpicklingError):
+        edited.save()
+    assert "best" not in run.checkpoint()["progress"]

@@ -4,6 +4,7 @@ import numpy as np
 import probes
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 from harness import Setup, same_weights
 
 with_envpool = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
@@ -129,3 +130,10 @@ def test_presets_follow_the_environment_and_yield_to_flags(script):
     assert atari.clip_reward and atari.learning_rate == default.learning_rate
     assert atari.total_timesteps == 1_000_000 and type(atari.total_timesteps) is int
     assert not parse(["--preset", "atari", "--no-clip-reward"]).clip_reward
+
+
+def test_wrappers_apply_or_are_refused(script, monkeypatch):
+    monkeypatch.setattr(script.module, "WRAPPERS", [lambda env: TransformReward(env, lambda reward: -reward)])
+    assert (Setup(script, "--no-norm-reward").collect().rewards[0] == -1).all()
+    with pytest.raises(script.module.UsageError, match="WRAPPERS"):
+        script.args("--env-id ALE/Pong-v5")

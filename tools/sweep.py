@@ -45,15 +45,18 @@ class Job:
         has_files = self.receipt.exists() and (self.folder / "summary.json").exists()
         return has_files and self.receipt.read_text() == self.flags()
 
-    def start(self, gpu: str | None, threads: int) -> subprocess.Popen:
-        environment = os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
-        has_threads = any(word.replace("_", "-").startswith("--num-threads") for word in self.command)
-        command = self.command + ([] if has_threads or not threads else ["--num-threads", str(threads)])
+    def is_from_another_script(self) -> bool:
+        stored = [path.read_bytes() for path in self.folder.glob("*.py")]
+        return bool(stored) and Path(self.command[1]).read_bytes() not in stored
+
+    def start(self, gpu: str | None, at_once: int) -> subprocess.Popen:
+        environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
+        environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         with self.log.open("a") as log:
-            print(f"$ {shlex.join(command)}", file=log, flush=True)
+            print(f"$ {shlex.join(self.command)}", file=log, flush=True)
             # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
             return subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
 
 
@@ -105,14 +108,14 @@ def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
     for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1":
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda number, frame: signals.append(number))
-    threads, forwarded = max(1, count_cores() // len(slots)), 0
+    forwarded = 0
     try:
         with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run", disable=None) as bar:
             while running or (waiting and not signals):
                 for slot, gpu in enumerate(slots):
                     if slot not in running and waiting and not signals:
                         job = waiting.pop(0)
-                        running[slot] = job, job.start(gpu, threads)
+                        running[slot] = job, job.start(gpu, len(slots))
                 if len(signals) > forwarded:
                     forwarded = len(signals)
                     for _, process in running.values():
@@ -179,6 +182,11 @@ def main() -> int:
     if args.dry_run:
         print(*(shlex.join(job.command) for job in jobs), sep="\n")
         return 0
+    for job in filter(Job.is_from_another_script, jobs):
+        if (job.folder / "summary.json").exists():  # its result would pass for this script's
+            print(f"Error: another script finished {job.folder}: use a new --out, or the copy there", file=sys.stderr)
+            return 2
+        print(f"Warning: another script, or an earlier edit, started {job.folder}", file=sys.stderr)
     gpus = ",".join(args.gpus).split(",") if args.gpus else []
     count = min(len(jobs), args.jobs or len(gpus) or count_cores())
     lock = filelock.FileLock(args.out / ".lock", timeout=0)

@@ -64,6 +64,7 @@ Array = np.ndarray
 
 
 def flag_format(name: str, parse: Callable[[str], Any], kind: type) -> Any:
+    """Tells tyro how to read a type of flag."""
     return tyro.constructors.PrimitiveConstructorSpec(
         1, name, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
     )
@@ -91,17 +92,17 @@ class Args:
     gamma: float = 0.99  # discount
     gae_lambda: float = 0.95  # 0 gives one-step TD advantages, 1 gives n-step returns
     num_minibatches: int = 4  # gradient steps per epoch, each on the trajectories of some environments
-    e_policy: int = 1  # passes over each rollout for the policy
-    e_value: Annotated[int, tyro.conf.arg(aliases=["--v-value"])] = 1  # and for the value
+    e_policy: int = 4  # passes over each rollout for the policy
+    e_value: Annotated[int, tyro.conf.arg(aliases=["--v-value"])] = 4  # and for the value
     clip_coef: float = 0.2  # how far the probability ratio may usefully move from 1
     clip_vloss: bool = False  # clip the value's movement by --clip-coef too
     target_kl: float | None = None  # end an update after an epoch whose mean KL is above this
     norm_adv: bool = True  # standardise the advantages of each rollout
-    ent_coef: float = 0.0  # weight of the entropy bonus
+    ent_coef: float = 0.005  # weight of the entropy bonus
     vf_coef: float = 1.0  # weight of the value loss in the policy phase
     max_grad_norm: float = 0.0  # clip the gradient to this norm; 0 turns clipping off
 
-    n_iteration: int = 8  # rollouts in a policy phase
+    n_iteration: int = 4  # rollouts in a policy phase
     e_auxiliary: int = 6  # passes over those rollouts in the auxiliary phase
     beta_clone: float = 1.0  # weight of the KL penalty that holds the policy still
     num_aux_rollouts: int = 4  # trajectories in an auxiliary minibatch
@@ -149,8 +150,8 @@ class Batch(NamedTuple):
     obs: dict[str, Tensor]
     memory: Tensor
     actions: Tensor
-    log_probs: Tensor  # of the actions, when they were taken
-    values: Tensor  # at that time too
+    old_log_probs: Tensor  # as they were when the actions were taken
+    old_values: Tensor
     advantages: Tensor
     returns: Tensor  # the critic's targets
     valid: Tensor
@@ -165,10 +166,10 @@ def compute_gae(
 ) -> Tensor:
     """Generalised advantage estimates [T, N]. `values` is [T + 1, N]; the other tensors are [T, N]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    advantages = rewards + gamma * values[1:] * ~terminated - values[:-1]
-    decay = gamma * gae_lambda * ~(terminated | truncated)
+    td_errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
+    advantages, decay = td_errors.clone(), gamma * gae_lambda * ~(terminated | truncated)
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t].addcmul_(decay[t], advantages[t + 1])
+        advantages[t].addcmul_(decay[t], advantages[t + 1])  # A[t] = td_errors[t] + decay[t] * A[t + 1]
     return advantages
 
 
@@ -202,14 +203,15 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
     policy_features, value_features = agent(batch.obs, batch.memory, batch.valid)
     policy, values = agent.policy(policy_features), agent.value(value_features)
 
-    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.log_probs
+    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.old_log_probs
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
     policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages)
 
-    value_loss = 0.5 * (values - batch.returns).square()
+    value_loss = 0.5 * nn.functional.mse_loss(values, batch.returns, reduction="none")
     if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-args.clip_coef, args.clip_coef)
+        clipped_values = batch.old_values + (values - batch.old_values).clamp(-args.clip_coef, args.clip_coef)
         value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
 
     entropy = agent.head.entropy(policy)
@@ -222,8 +224,10 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
 def clip_and_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> Tensor:
     """Apply the gradient. Returns its norm before clipping."""
     check_signals()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True)
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))  # clip_grad_norm_, in half the time
+    if max_grad_norm:
+        torch._foreach_mul_(grads, (max_grad_norm / norm).clamp_(max=1))
     optimizer.step()
     return norm
 
@@ -242,7 +246,8 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
             optimizer.zero_grad()  # Adam skips parameters that get no gradient, so one optimiser serves both
             {"policy": policy_loss, "value": value_loss, "both": policy_loss + value_loss}[trained].backward()
             logged["losses/grad_norm"] = clip_and_step(optimizer, args.max_grad_norm)
-            epoch.append(logged)
+            if trained != "value":  # there the ratio is 1, and would water down the KL
+                epoch.append(logged)
         history += epoch
         if args.target_kl is not None and average(epoch).get("losses/approx_kl", 0) > args.target_kl:
             break
@@ -318,7 +323,7 @@ def train(args: Args) -> dict[str, Any]:
             with run.timed("time/update"):
                 batch = make_batch(agent, rollout, args)
                 metrics = update(agent, optimizer, batch, args)
-                agent.observe(batch.obs, batch.valid)  # only now: the update saw what acting saw
+                agent.update_statistics(batch.obs, batch.valid)  # only now: the update saw what acting saw
                 buffer.add(batch)
 
             # Checkpoints hold the iteration but not the buffer, so after a restart this phase is on time but short.
@@ -326,12 +331,19 @@ def train(args: Args) -> dict[str, Any]:
                 with run.timed("time/auxiliary"):
                     metrics |= auxiliary_phase(agent, aux_optimizer, buffer, args, run.logs.bar.set_description_str)
 
-            metrics |= value_metrics(batch.values, batch.returns, batch.valid)
+            metrics |= value_metrics(batch.old_values, batch.returns, batch.valid)
             run.record(rollout, metrics | {"charts/learning_rate": learning_rate})
         return run.finish()
 
 
 # ---- Rollout ---------------------------------------------------------------------------------------------------------
+
+
+class Episode(NamedTuple):
+    global_step: int
+    score: float  # the raw return
+    length: int
+    success: float  # info["is_success"], or NaN
 
 
 class Rollout(NamedTuple):
@@ -345,7 +357,7 @@ class Rollout(NamedTuple):
     terminated: Tensor
     truncated: Tensor
     valid: Tensor  # false on reset steps
-    episodes: list[tuple[int, float, int, float]]  # global_step, raw return, length, is_success or NaN
+    episodes: list[Episode]  # those that ended
     global_step: int  # at the end
 
 
@@ -355,21 +367,20 @@ class Collector:
     def __init__(self, envs: VectorEnv, agent: Agent, args: Args) -> None:
         self.envs, self.agent, self.args, self.device = envs, agent, args, next(agent.parameters()).device
         self.obs, info = envs.reset()
-        self.lives, self.ended = np.array(info.get("lives", 0)), np.zeros(envs.num_envs, bool)
+        self.lives, self.resetting = np.array(info.get("lives", 0)), np.zeros(envs.num_envs, bool)
         self.score, self.length, self.discounted = np.zeros((3, envs.num_envs))
         self.memory = torch.zeros(envs.num_envs, agent.memory_size, device=self.device)
         self.buffer = {
             key: torch.zeros(args.num_steps + 1, *x.shape, dtype=torch.tensor(x).dtype, pin_memory=self.memory.is_cuda)
             for key, x in agent.encoder.arrays(self.obs).items()
         }
+        self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Store the latest observation in row `t`. Returns the action, features and next memory."""
-        obs = {}
         for key, x in self.agent.encoder.arrays(self.obs).items():
-            row = self.buffer[key][t]
-            row.numpy()[:] = x
-            obs[key] = row.to(self.device, non_blocking=True)
+            self.rows[t][key].numpy()[:] = x
+        obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
         return self.agent.act(obs, self.memory, noise)
 
     def collect(self, global_step: int) -> Rollout:
@@ -385,22 +396,22 @@ class Collector:
                 actions.append(action)
                 features.append(feature)
                 self.obs, rewards[t], terminated[t], truncated[t], info = self.envs.step(self.agent.head.to_env(action))
-                valid[t] = ~self.ended
-                self.agent.core.forget(self.memory, self.ended)  # only now: the final observation needed it
-                ended[t] = self.ended = terminated[t] | truncated[t]
+                valid[t] = ~self.resetting
+                self.agent.core.forget(self.memory, self.resetting)  # only now: the final observation needed it
+                ended[t] = self.resetting = terminated[t] | truncated[t]
                 if self.args.episodic_life and "lives" in info:
                     terminated[t] |= valid[t] & (info["lives"] < self.lives)
                     self.lives = np.array(info["lives"])
                 if "is_success" in info:
                     successes[t] = info["is_success"]
-            features.append(self.act(len(actions), noise)[1])
+            _, last_features, _ = self.act(len(actions), noise)  # only for the bootstrap; no action is taken
 
         steps = (global_step + valid.sum(1).cumsum()).tolist()  # global_step after each row
         check_finite(steps, rewards, self.buffer)
         return Rollout(
             {key: x[:-1].to(self.device, non_blocking=True) for key, x in self.buffer.items()},
             memory=torch.stack(memories),
-            features=torch.stack(features),
+            features=torch.stack([*features, last_features]),
             actions=torch.stack(actions),
             rewards=self.learning_rewards(rewards, ended, valid),
             terminated=torch.tensor(terminated, device=self.device),
@@ -423,12 +434,12 @@ class Collector:
 
     def finished_episodes(
         self, steps: list[int], rewards: Array, successes: Array, ended: Array, valid: Array
-    ) -> Iterator[tuple[int, float, int, float]]:
+    ) -> Iterator[Episode]:
         for t, step in enumerate(steps):
             self.score += rewards[t]
             self.length += valid[t]
             for i in ended[t].nonzero()[0].tolist():
-                yield step, self.score.item(i), int(self.length[i]), successes.item(t, i)
+                yield Episode(step, self.score.item(i), int(self.length[i]), successes.item(t, i))
                 self.score[i] = self.length[i] = 0
 
 
@@ -533,18 +544,25 @@ class Agent(nn.Module):
         kept = [part for each in (state, value_state) if each for part in (*each, self.head.to_features(action))]
         return action, torch.cat(features, -1), torch.cat(kept, -1) if kept else memory
 
-    def observe(self, obs: dict[str, Tensor], valid: Tensor) -> None:
-        """Update the observation statistics."""
-        for encoder in self.children():
-            for key, part in encoder.parts.items() if isinstance(encoder, Encoder) else ():
-                if isinstance(normalizer := getattr(part, "normalizer", part), Normalizer):
-                    normalizer.observe(obs[key][valid])
+    def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
+        for module in self.children():
+            if isinstance(module, Encoder):
+                module.update_statistics(obs, valid)
 
 
 def init(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.get_parameter("bias"))
     return layer
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.first, self.second = init(nn.Linear(inputs, width)), init(nn.Linear(width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x).tanh_()).tanh_()
 
 
 @torch.no_grad()
@@ -562,10 +580,8 @@ def init_ppg(agent: Agent) -> None:
 
 def make_mlp(inputs: int, encoder: Encoder, args: Args) -> tuple[nn.Module, int]:
     """Hidden layers for the actor or the critic, and their width. After CNNs alone there are none."""
-    if "mlp" not in encoder.kinds:
-        return nn.Identity(), inputs
     width = args.hidden_size or 64
-    return nn.Sequential(init(nn.Linear(inputs, width)), nn.Tanh(), init(nn.Linear(width, width)), nn.Tanh()), width
+    return (MLP(inputs, width), width) if "mlp" in encoder.kinds else (nn.Identity(), inputs)
 
 
 class Categorical(nn.Module):
@@ -577,14 +593,16 @@ class Categorical(nn.Module):
             raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
         options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
         counts = torch.tensor(np.full(space.shape or (), options, int)).reshape(-1, 1)
-        self.padding = nn.Buffer(torch.where(torch.arange(int(counts.max())) < counts, 0.0, -1e9))
+        self.padding = nn.Buffer(torch.where(torch.arange(int(counts.max())) < counts, 0.0, -1e9), persistent=False)
         self.space, self.start, self.size = space, getattr(space, "start", 0), self.padding.numel()
+        self.shape, self.is_ragged = self.padding.shape, bool(self.padding.any())
 
     def forward(self, logits: Tensor) -> Tensor:
-        return (logits.view(logits.shape[:-1] + self.padding.shape) + self.padding).log_softmax(-1)
+        logits = logits.view(logits.shape[:-1] + self.shape)
+        return (logits + self.padding if self.is_ragged else logits).log_softmax(-1)
 
     def noise(self, *shape: int) -> Tensor:
-        return -(-torch.rand(*shape, *self.padding.shape).log()).log()  # Gumbel, so the argmax is a sample
+        return -(-torch.rand(*shape, *self.shape).log()).log()  # Gumbel, so the argmax is a sample
 
     def sample(self, policy: Tensor, noise: Tensor) -> Tensor:
         return (policy + noise).argmax(-1)
@@ -600,7 +618,7 @@ class Categorical(nn.Module):
         return (old_policy.exp() * (old_policy - policy)).sum((-2, -1))
 
     def to_features(self, action: Tensor) -> Tensor:
-        return nn.functional.one_hot(action, self.padding.shape[1]).flatten(-2)
+        return nn.functional.one_hot(action, self.shape[1]).flatten(-2)
 
     def to_env(self, action: Tensor) -> Array:
         return (action.cpu().numpy().reshape(-1, *self.space.shape or ()) + self.start).astype(self.space.dtype)
@@ -629,7 +647,7 @@ class Gaussian(nn.Module):
 
     def log_prob(self, policy: Tensor, action: Tensor) -> Tensor:
         z = (action - policy) / self.log_std.exp()
-        return -0.5 * z.square().sum(-1) - (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+        return -0.5 * math.log(2 * math.pi) * self.size - torch.addcmul(self.log_std, z, z, value=0.5).sum(-1)
 
     def entropy(self, policy: Tensor) -> Tensor:
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(policy.shape[:-1])
@@ -669,7 +687,8 @@ class Core(nn.Module):
         if not self.memory_size:
             return x
         hidden, cell, previous_action = memory.split_with_sizes(self.sizes, -1)
-        x = torch.cat([x, previous_action, 1e6 * ~valid.unsqueeze(-1)], -1)
+        shut_gates = 1e6 * ~valid.unsqueeze(-1)  # see __init__
+        x = torch.cat([x, previous_action, shut_gates], -1)
         return self.lstm(x, (hidden[:1].contiguous(), cell[:1].contiguous()))[0]
 
     def step(self, x: Tensor, memory: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -726,6 +745,12 @@ class Encoder(nn.Module):
         encoded = [part(obs[key]) for key, part in self.parts.items()]
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
 
+    def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
+        for key, part in self.parts.items():
+            normalizer = part.normalizer if isinstance(part, ImageEncoder) else part
+            if isinstance(normalizer, Normalizer):
+                normalizer.observe(obs[key][valid])
+
 
 class ImageEncoder(nn.Module):
     """[..., height, width, channels] -> [..., size]."""
@@ -741,17 +766,18 @@ class ImageEncoder(nn.Module):
         # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
         self.is_picture = space.dtype == np.uint8 and space.high.max() == 255 and side >= 32
         self.normalizer = Normalizer(channels) if args.norm_obs and not self.is_picture else nn.Identity()
-        self.layers = nn.Sequential(*conv_layers(self.kind, channels, side), nn.Flatten())
-        self.size = flat = self.layers(torch.zeros(1, channels, height, width)).shape[1]
+        self.convs, self.dense = nn.Sequential(*conv_layers(self.kind, channels, side)), nn.Sequential()
+        self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.size = flat = self.convs(torch.zeros(1, channels, height, width)).numel()
         if self.kind != "mlp":
             self.size = args.hidden_size or {"small": 128, "nature": 512, "impala": 256}[self.kind]
-            self.layers.extend([init(nn.Linear(flat, self.size)), nn.ReLU(inplace=True)])
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.dense.extend([init(nn.Linear(flat, self.size)), nn.ReLU(inplace=True)])
 
     def forward(self, images: Tensor) -> Tensor:
         x = images.flatten(0, -4).float()
         x = x.div_(255) if self.is_picture else self.normalizer(x)
-        return self.layers(x.permute(0, 3, 1, 2)).unflatten(0, images.shape[:-3])
+        x = self.convs(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # views: in memory, channels stay last throughout
+        return self.dense(x.flatten(1)).unflatten(0, images.shape[:-3])
 
 
 def conv_layers(kind: str, channels: int, side: int) -> Iterator[nn.Module]:
@@ -809,6 +835,9 @@ def moments(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 # ---- Environments ----------------------------------------------------------------------------------------------------
 
 
+WRAPPERS: list[Callable[[gym.Env], gym.Wrapper]] = []  # yours go here; they apply in training and evaluation
+
+
 def leaves(tree: Any, path: str = "obs") -> dict[str, Any]:
     """The parts of a nested space or observation, by path."""
     if isinstance(tree, np.ndarray) or not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
@@ -830,6 +859,8 @@ def stored_type(space: Space) -> type:
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
     """Import whatever registers the id, and say whose it is."""
     module, _, name = args.env_id.rpartition(":")
+    if module and not all(map(str.isidentifier, module.split("."))):
+        raise UsageError(f"--env-id {args.env_id} should be module:Id, with a module's name and not its path")
     if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if module or name not in gym.registry:
@@ -843,30 +874,26 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
 
 def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv:
     """One seeded environment for each seed, in next-step autoreset mode."""
-    family = env_family(args)
-    if family != "gymnasium" and args.vectorization in ("sync", "async"):
-        raise UsageError(f"{args.env_id} has a vector environment of its own: leave --vectorization out")
+    family, needs_python = env_family(args), WRAPPERS or args.vectorization in ("sync", "async")
+    if (family != "gymnasium" or args.vectorization == "envpool") and needs_python:
+        raise UsageError(f"{args.env_id} is vectorised in C++ here: use no WRAPPERS, nor --vectorization sync or async")
     if family == "procgen" or args.vectorization == "envpool":
         return make_envpool(args, seeds, kwargs)
     if family == "atari":
         return make_atari(args, seeds, kwargs)
-    if args.vectorization == "auto" and gym.spec(args.env_id.rpartition(":")[2]).vector_entry_point:
+    if not needs_python and gym.spec(args.env_id.rpartition(":")[2]).vector_entry_point:
         with suppress(TypeError):  # the native version may take fewer arguments
             envs = gym.make_vec(args.env_id, len(seeds), **kwargs)
             if envs.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
                 envs.reset(seed=seeds[0])
                 return envs
             envs.close()
-
-    def make_env() -> gym.Env:
-        return gym.make(args.env_id, **kwargs)  # wrappers go here
-
     if args.vectorization == "async":
         # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
-        context = "fork" if sys.platform == "linux" else None
-        envs = gym.vector.AsyncVectorEnv([make_env] * len(seeds), shared_memory=False, context=context)
+        options = dict(shared_memory=False, context="fork" if sys.platform == "linux" else None)
+        envs = gym.make_vec(args.env_id, len(seeds), "async", options, WRAPPERS, **kwargs)
     else:
-        envs = gym.vector.SyncVectorEnv([make_env] * len(seeds), copy=False)
+        envs = gym.make_vec(args.env_id, len(seeds), "sync", {"copy": False}, WRAPPERS, **kwargs)
     envs.reset(seed=seeds)  # type: ignore[arg-type]
     return envs
 
@@ -912,6 +939,10 @@ def open_envs(args: Args, seeds: list[int], **kwargs: Any) -> Iterator[VectorEnv
 
 def env_spaces(args: Args) -> tuple[Space, Space]:
     """The observation and action spaces. A bad id or argument, or a missing package, shows up here."""
+    if not isinstance(args.env_kwargs, dict):
+        raise UsageError("""--env-kwargs must be a JSON object, such as '{"max_episode_steps": 200}'""")
+    if not (isinstance(limit := args.env_kwargs.get("max_episode_steps", 1), int) and limit > 0):
+        raise UsageError(f"max_episode_steps in --env-kwargs must be a whole number above 0, not {limit!r}")
     ours = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
     try:
         if (env_family(args) != "gymnasium" or args.vectorization == "envpool") and ours & args.env_kwargs.keys():
@@ -924,7 +955,7 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
     except gym.error.Error as error:
         raise UsageError(f"--env-id {args.env_id}: {error}\nFor a package's own ids, use module:Id") from error
     except TypeError as error:
-        if args.env_kwargs and re.search("argument|max_episode_steps", str(error)):
+        if args.env_kwargs and "argument" in str(error):
             raise UsageError(f"{args.env_id} refuses these --env-kwargs: {error}") from error
         raise
 
@@ -933,7 +964,7 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
 
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
-    "continuous": dict(total_timesteps=1_000_000),
+    "continuous": dict(total_timesteps=1_000_000, ent_coef=0.0, e_policy=8, e_value=8, num_aux_rollouts=8),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
         num_minibatches=4, e_policy=1, e_value=1, clip_coef=0.1, ent_coef=0.01, n_iteration=32, num_aux_rollouts=4,
@@ -1025,13 +1056,16 @@ def seed_generators(seed: int) -> None:
 
 def get_generators() -> dict[str, Any]:
     kind, keys, *position = np.random.get_state()  # as a list, for weights_only=True
-    return dict(python=random.getstate(), numpy=(kind, list(map(int, keys)), *position), torch=torch.get_rng_state())
+    state = dict(python=random.getstate(), numpy=(kind, list(map(int, keys)), *position), torch=torch.get_rng_state())
+    return state | {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else state
 
 
 def set_generators(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
 
 
 def make_agent(args: Args) -> Agent:
@@ -1124,6 +1158,8 @@ class Run:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+            if read_checkpoint(str(self.folder)).get("progress", self.progress) != self.progress:
+                raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
             self.save()
         except filelock.Timeout:
             raise UsageError(f"a live run holds {self.folder}: stop it, or use another --run-dir") from None
@@ -1146,6 +1182,7 @@ class Run:
         checkpoint |= dict(format=FORMAT, global_step=self.global_step, progress=self.progress)
         checkpoint |= dict(args=stored_flags(self.args), generators=get_generators())
         torch.save(checkpoint, data := io.BytesIO())
+        torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
         write_atomically(self.folder / "checkpoint.pt", data.getvalue())
         self.saved_at = time.perf_counter()
 
@@ -1164,17 +1201,17 @@ class Run:
         for tag, value in metrics.items():
             if not math.isfinite(value):
                 raise FloatingPointError(f"{tag} is {value} at step {rollout.global_step}")
-        before, after = (4 * step // self.args.total_timesteps for step in (self.global_step, rollout.global_step))
+        quarters = [4 * step // self.args.total_timesteps for step in (self.global_step, rollout.global_step)]
         progress, now = self.progress, time.perf_counter()
         progress["iteration"] += 1
         progress["seconds"] += now - self.clock
         progress["episodes"] += len(rollout.episodes)
-        progress["recent_returns"] = [*progress["recent_returns"], *(episode[1] for episode in rollout.episodes)][-100:]
+        progress["recent_returns"] = [*progress["recent_returns"], *(e.score for e in rollout.episodes)][-100:]
         self.global_step, self.clock = rollout.global_step, now
         self.logs.write(rollout.episodes, metrics)
         if now - self.saved_at >= self.args.checkpoint_interval:
             self.checkpoint()
-        if self.args.capture_video and before < after < 4:
+        if self.args.capture_video and quarters[0] < quarters[1] < 4:  # `finish` films the last one
             start = time.perf_counter()
             self.logs.video(self.film())
             self.clock += time.perf_counter() - start  # `seconds` counts training alone
@@ -1200,6 +1237,8 @@ class Run:
         """What --eval-only does. It takes no lock, so the run may be training meanwhile."""
         check_video(self.agent, self.args)
         if self.args.capture_video:
+            if not os.access(self.folder, os.W_OK):
+                raise UsageError(f"cannot write a video to {self.folder}: evaluate a copy of the folder")
             print(f"Video: {self.film()}")
         return self.score() if self.args.eval_episodes else {}
 
@@ -1249,7 +1288,7 @@ def read_checkpoint(folder: str | None) -> dict[str, Any]:
             raise ValueError("wrong checksum")
         checkpoint = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         if checkpoint["format"] <= FORMAT:
-            return checkpoint
+            return checkpoint | {key: checkpoint[key] for key in ("agent", "args", "progress")}  # or it is not ours
     except Exception as error:  # damage shows up as almost any type of error
         raise UsageError(f"cannot read {path} ({error}): restore a backup, or use another folder") from error
     raise UsageError(f"{path} has the newer format {checkpoint['format']}: run the script that is stored beside it")
@@ -1257,7 +1296,8 @@ def read_checkpoint(folder: str | None) -> dict[str, Any]:
 
 def check_same_experiment(args: Args, checkpoint: dict[str, Any]) -> None:
     stored, script = checkpoint["args"], Path(args.run_dir or "", checkpoint["progress"]["script"])
-    if stored.keys() - vars(args).keys() and not args.eval_only:
+    is_same_script = script.exists() and script.read_bytes() == Path(__file__).read_bytes()
+    if stored.keys() - vars(args).keys() and not (is_same_script or args.eval_only):
         raise UsageError(f"a script with other flags started this run: continue it with {script}")
     for name, value in vars(args).items():
         if name not in FREE_FLAGS and stored.get(name, value) != value:
@@ -1265,7 +1305,7 @@ def check_same_experiment(args: Args, checkpoint: dict[str, Any]) -> None:
                 f"--{name.replace('_', '-')} is {stored[name]} in {args.run_dir}, and {value} would be another "
                 "experiment: leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
             )
-    if script.exists() and script.read_bytes() != Path(__file__).read_bytes():
+    if script.exists() and not is_same_script:
         print(f"Note: this script differs from {script}, which started the run.")
 
 
@@ -1300,12 +1340,12 @@ class Logs:
         bar = tqdm(total=run.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
         self.bar = stack.enter_context(bar)
 
-    def write(self, episodes: list[tuple[int, float, int, float]], metrics: dict[str, float]) -> None:
+    def write(self, episodes: list[Episode], metrics: dict[str, float]) -> None:
         seconds = f"{self.run.progress['seconds']:.3f}"
-        self.csv.write("".join(f"{step},{score},{length},{seconds}\n" for step, score, length, _ in episodes).encode())
-        self.pending["charts/episodic_return"] += [score for _, score, _, _ in episodes]
-        self.pending["charts/episodic_length"] += [length for _, _, length, _ in episodes]
-        self.pending["charts/success_rate"] += [success for *_, success in episodes if not math.isnan(success)]
+        self.csv.write("".join(f"{e.global_step},{e.score},{e.length},{seconds}\n" for e in episodes).encode())
+        self.pending["charts/episodic_return"] += [e.score for e in episodes]
+        self.pending["charts/episodic_length"] += [e.length for e in episodes]
+        self.pending["charts/success_rate"] += [e.success for e in episodes if not math.isnan(e.success)]
         self.pending["charts/SPS"] = [self.run.global_step / self.run.progress["seconds"]]
         for tag, value in metrics.items():
             self.pending[tag].append(value)
