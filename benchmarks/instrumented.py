@@ -1,16 +1,16 @@
-"""Measurements from inside a script, for speed.py and memory.py: `instrumented.py KIND SCRIPT FLAGS...`.
-
-The last line is JSON.
-"""
+"""Measurements from inside a script, for speed.py and memory.py: `instrumented.py KIND SCRIPT FLAGS...`."""
 
 import ctypes
 import importlib
+import itertools
 import json
 import re
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+from turns import Clock
 
 
 def time_calls(owner: Any, name: str) -> list[float]:
@@ -35,17 +35,25 @@ def overhead(script: Any, args: Any) -> dict[str, float]:
     return {"logging": sum(map(sum, logging)) / seconds, "checkpoints": checkpoints[-1] / args.checkpoint_interval}
 
 
-def compiled(script: Any, args: Any) -> dict[str, float]:
-    """Compiling happens in the first update, so the speed is that of the iterations after it."""
-    updates, ends, real = time_calls(script, "update"), [], script.Run.record
+def turns(script: Any, args: Any) -> dict[str, float]:
+    """Train as usual, logs included, but only in this process's turns."""
+    clock, real = Clock(), script.Run.record
 
     def record(run: Any, *arguments: Any) -> None:
         real(run, *arguments)
-        ends.append((run.global_step, run.progress["seconds"]))
+        clock.tick(run.global_step)
 
     script.Run.record = record
-    script.train(args)
-    return {"sps": (ends[-1][0] - ends[0][0]) / (ends[-1][1] - ends[0][1]), "seconds": updates[0] - updates[-1]}
+    return script.train(args)
+
+
+def floor(script: Any, args: Any) -> None:
+    """The script's environments stepped alone, with random actions, in turns."""
+    with script.open_envs(args, list(range(args.num_envs))) as envs:
+        actions, clock = [envs.action_space.sample() for _ in range(100)], Clock()
+        for count, action in enumerate(itertools.cycle(actions), 1):
+            envs.step(action)
+            clock.tick(count * args.num_envs)
 
 
 def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
@@ -68,6 +76,6 @@ def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    function = {"overhead": overhead, "compiled": compiled, "auxiliary": auxiliary_memory}[sys.argv[1]]
+    function = {each.__name__: each for each in (overhead, turns, floor, auxiliary_memory)}[sys.argv[1]]
     module = importlib.import_module(sys.argv[2])
     print(json.dumps(function(module, module.parse_args(sys.argv[3:]))))

@@ -1,4 +1,4 @@
-"""Runs one process at a time for the benchmarks, and reports what it measured."""
+"""Starts the benchmarks' processes, and reports what they measured."""
 
 import csv
 import json
@@ -9,41 +9,59 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 CORES = len(os.sched_getaffinity(0))
 
 
-def launch(*arguments: object) -> tuple[str, float]:
-    """Run Python in an empty folder. Returns its output, and its peak resident memory in MiB."""
-    path = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+class Process:
+    """Python, running in an empty folder. It reports in lines of JSON."""
+
+    def __init__(self, stack: ExitStack, *arguments: object) -> None:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self.errors, self.command = Path(folder, "errors.txt"), [sys.executable, *map(str, arguments)]
         # A cache of its own, so that every compile time is a first one.
-        environment = os.environ | {"PYTHONPATH": path, "TORCHINDUCTOR_CACHE_DIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=errors)
-        output = process.stdout.read().decode() if process.stdout else ""
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        if process.returncode:
-            errors.seek(0)
-            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-    return output, usage.ru_maxrss / 1024
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+        environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
+        pipes: Any = dict(
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stack.enter_context(self.errors.open("w"))
+        )
+        self.child: Any = stack.enter_context(subprocess.Popen(self.command, cwd=folder, env=environment, **pipes))
+
+    def fail(self) -> NoReturn:
+        sys.exit(f"{' '.join(self.command)} failed:\n{self.errors.read_text()}")
+
+    def read(self) -> dict[str, Any]:
+        return next((json.loads(line) for line in self.child.stdout if line.startswith(b"{")), None) or self.fail()
+
+    def nudge(self) -> None:
+        self.child.stdin.write(b"\n")
+        self.child.stdin.flush()
+
+    def finish(self) -> float:
+        """Wait for the end. Returns the peak resident memory in MiB."""
+        self.child.stdin.close()
+        self.child.stdout.read()
+        _, self.child.returncode, usage = os.wait4(self.child.pid, 0)
+        return self.fail() if self.child.returncode else usage.ru_maxrss / 1024
 
 
 def measure(*arguments: object) -> dict[str, Any]:
-    """For a helper whose last line is JSON."""
-    output, memory = launch(*arguments)
-    return json.loads(output.splitlines()[-1]) | {"memory": memory}
+    """For a helper that reports once."""
+    with ExitStack() as stack:
+        process = Process(stack, *arguments)
+        return process.read() | {"memory": process.finish()}
 
 
 def train(script: str, flags: Sequence[object], ranks: int = 0) -> dict[str, Any]:
     """One of our scripts, as a user runs it. Returns its summary, peak memory and episodes."""
     torchrun = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}".split()
-    with tempfile.TemporaryDirectory() as folder:
-        _, memory = launch(*torchrun * bool(ranks), ROOT / f"{script}.py", *flags, "--run-dir", folder)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        memory = Process(stack, *torchrun * bool(ranks), ROOT / f"{script}.py", *flags, "--run-dir", folder).finish()
         rows = csv.DictReader(Path(folder, "episodes.csv").read_text().splitlines())
         episodes = [{name: float(value) for name, value in row.items()} for row in rows]
         return json.loads(Path(folder, "summary.json").read_text()) | {"memory": memory, "episodes": episodes}

@@ -14,7 +14,7 @@ def main() -> None:
     flags += " --total-timesteps 1025 --eval-episodes 0 --no-cuda --n-aux-grad-accum"
     print_header("`--n-aux-grad-accum`", "MiB before the auxiliary phase", "At its peak", "Added")
     for pieces in 1, 4:
-        result = measure(ROOT / "benchmarks/instrumented.py", "auxiliary", "ppg", *flags.split(), pieces)
+        result = measure(ROOT / "benchmarks/instrumented.py", "auxiliary_memory", "ppg", *flags.split(), pieces)
         print_row(pieces, result["before"], result["peak"], result["peak"] - result["before"])
 
 

@@ -1,4 +1,4 @@
-"""One timed Stable-Baselines3 run, for speed.py: `peers.py WORKLOAD THREADS SEED`. The last line is JSON."""
+"""Stable-Baselines3's side of speed.py: `peers.py WORKLOAD THREADS SEED`."""
 
 import json
 import sys
@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from turns import Clock
 from workloads import WORKLOADS, Workload
 
 
@@ -37,11 +39,17 @@ def make_model(work: Workload, seed: int) -> Any:
     return PPO("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **settings)
 
 
-def throughput(work: Workload, seed: int) -> dict[str, float]:
-    model = make_model(work, seed)
-    start = time.perf_counter()
-    model.learn(work.total_timesteps)
-    return {"sps": model.num_timesteps / (time.perf_counter() - start)}
+class Ticker(BaseCallback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.clock = Clock()
+
+    def _on_rollout_start(self) -> None:
+        if self.num_timesteps:
+            self.clock.tick(self.num_timesteps)
+
+    def _on_step(self) -> bool:
+        return True
 
 
 def solve_cartpole(seed: int) -> dict[str, float]:
@@ -71,4 +79,7 @@ def solve_cartpole(seed: int) -> dict[str, float]:
 if __name__ == "__main__":
     name, threads, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(threads)
-    print(json.dumps(solve_cartpole(seed) if name == "solve" else throughput(WORKLOADS[name], seed)))
+    if name == "solve":
+        print(json.dumps(solve_cartpole(seed)))
+    else:
+        make_model(WORKLOADS[name], seed).learn(10**9, Ticker())

@@ -3,47 +3,56 @@
     python benchmarks/speed.py                       # everything
     python benchmarks/speed.py peers --rows cartpole
 
-The contestants take turns, and each ratio is the median over the turns, so slow drift in the machine cancels.
+The contestants take turns, and each ratio is the median over the rounds, so that drift in the machine cancels.
 """
 
 import argparse
 import math
-from statistics import fmean, median
+from collections.abc import Sequence
+from statistics import fmean, median, quantiles
 from typing import Any
 
 from launch import CORES, ROOT, measure, print_header, print_machine, print_row, train
+from turns import contest
 from workloads import WORKLOADS
 
 PEER, INSTRUMENTED = ROOT / "benchmarks/peers.py", ROOT / "benchmarks/instrumented.py"
 Results = list[dict[str, Any]]
 
 
-def middle(results: Results, key: str = "sps") -> float:
-    return median(result[key] for result in results)
+def ratio(first: list[float], second: list[float]) -> str:
+    """The median over pairs, and the quartiles."""
+    low, middle, high = quantiles([a / b for a, b in zip(first, second, strict=True)], method="inclusive")
+    return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
 
 
-def ratio(first: Results, second: Results) -> str:
-    ratios = sorted(a["sps"] / b["sps"] for a, b in zip(first, second, strict=True))
-    return f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+def speeds(results: Results) -> list[float]:
+    return [result["sps"] for result in results]
 
 
 def peers(args: argparse.Namespace) -> None:
-    print_header("Work", "Steps/s", "SB3 (threads)", "Ratio (range)", "MiB", "SB3 MiB", "`--compile` steps/s (wait)")
+    titles = "Steps/s", "SB3 (threads)", "Ratio (quartiles)", "Rounds", "`--compile` (wait)", "Environments alone"
+    print_header("Work", *titles, "MiB", "SB3 MiB")
     for name in args.rows:
-        work, ours, theirs = WORKLOADS[name], [], []
-        threads = max({1, min(4, CORES), CORES}, key=lambda count: measure(PEER, name, count, 0)["sps"])
-        for seed in range(1, args.pairs + 1):
-            ours.append(train(work.script, [*work.flags(), "--seed", seed]))
-            theirs.append(measure(PEER, name, threads, seed))
-        compiled = measure(INSTRUMENTED, "compiled", work.script, *work.flags(), "--compile") if args.compile else None
+        work, counts = WORKLOADS[name], sorted({1, min(4, CORES), CORES})
+        flags = [work.script, *work.flags(), "--total-timesteps", 1e9]
+        commands: dict[str, Sequence[object]] = {"ours": [INSTRUMENTED, "turns", *flags]}
+        commands |= {str(count): [PEER, name, count, 1] for count in counts}
+        commands |= {"floor": [INSTRUMENTED, "floor", *flags]}
+        commands |= {"compiled": [INSTRUMENTED, "turns", *flags, "--compile"]} if args.compile else {}
+        results = contest(commands, args.seconds)
+        threads = max(counts, key=lambda count: median(results[str(count)].speeds))
+        ours, theirs, compiled = results["ours"], results[str(threads)], results.get("compiled")
         print_row(
             work.title,
-            middle(ours),
-            f"{middle(theirs):,.0f} ({threads})",
-            ratio(ours, theirs),
-            middle(ours, "memory"),
-            middle(theirs, "memory"),
-            f"{compiled['sps']:,.0f} ({compiled['seconds']:.0f} s)" if compiled else "",
+            median(ours.speeds),
+            f"{median(theirs.speeds):,.0f} ({threads})",
+            ratio(ours.speeds, theirs.speeds),
+            len(ours.speeds),
+            f"{median(compiled.speeds):,.0f} ({compiled.first_turn - ours.first_turn:.0f} s)" if compiled else "",
+            median(results["floor"].speeds),
+            ours.memory,
+            theirs.memory,
         )
 
 
@@ -75,23 +84,23 @@ def ranks(args: argparse.Namespace) -> None:
     cheetah = "--env-id HalfCheetah-v5 --total-timesteps 3e4 --eval-episodes 0".split()
     for title, flags in (WORKLOADS["pong"].title, WORKLOADS["pong"].flags()), ("HalfCheetah, its preset", cheetah):
         one, two, threaded = [], [], []
-        for _ in range(args.pairs):
+        for _ in range(3):
             one.append(train("ppo_multigpu", [*flags, "--num-threads", 1], ranks=1))
             two.append(train("ppo_multigpu", [*flags, "--num-threads", 1], ranks=2))
             threaded.append(train("ppo", [*flags, "--num-threads", 2]))
-        print_row(title, middle(two), ratio(two, one), ratio(two, threaded))
+        print_row(title, median(speeds(two)), ratio(speeds(two), speeds(one)), ratio(speeds(two), speeds(threaded)))
 
 
 def stragglers(args: argparse.Namespace) -> None:
     flags = "--env-id slow_env:SometimesSlow-v0 --num-envs 8 --num-steps 64 --total-timesteps 5e4 --eval-episodes 0"
     results: dict[float, Results] = {1: [], 0.5: []}
-    for seed in range(1, args.pairs + 1):
+    for seed in 1, 2, 3:
         for share, runs in results.items():
             runs.append(train("ppo_multigpu", f"{flags} --num-threads 1 --seed {seed} --sync-frac {share}".split(), 2))
-    print_header("`--sync-frac`", "Steps/s", "Ratio (range)", "Return of the last 20 episodes, each seed")
+    print_header("`--sync-frac`", "Steps/s", "Ratio (quartiles)", "Return of the last 20 episodes, each seed")
     for share, runs in results.items():
         returns = " / ".join(f"{fmean(e['return'] for e in run['episodes'][-20:]):.0f}" for run in runs)
-        print_row(str(share), middle(runs), ratio(runs, results[1]), returns)
+        print_row(str(share), median(speeds(runs)), ratio(speeds(runs), speeds(results[1])), returns)
 
 
 def main() -> None:
@@ -99,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--pairs", type=int, default=3, help="turns for each contestant; default: 3")
+    parser.add_argument("--seconds", type=float, default=45, help="for each row of `peers`; default: 45")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time --compile too")
     args = parser.parse_args()
     if unknown := set(args.tables) - tables.keys():
