@@ -148,10 +148,10 @@ class Batch(NamedTuple):
     """Training data. Every tensor starts with [T, N]."""
 
     obs: dict[str, Tensor]
-    memory: Tensor
+    memory: Tensor  # for an LSTM; empty without one
     actions: Tensor
     values: Tensor
-    td_errors: Tensor
+    td_errors: Tensor  # only for the reward rate and the histograms
     advantages: Tensor
     returns: Tensor  # the critic's targets
     valid: Tensor
@@ -159,7 +159,7 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, average_reward: float, args: Args) -> Batch:
-    """Score a whole rollout in one pass, which is much cheaper than doing so while acting."""
+    """Turn a rollout into targets, which are constants: no gradient flows through these values."""
     rewards, values = rollout.rewards - average_reward, agent.value(rollout.features)
     td_errors = rewards + args.gamma * values[1:] * ~rollout.terminated - values[:-1]
     advantages = compute_gae(rewards, values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda)
@@ -279,7 +279,7 @@ class Collector:
         self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Store the latest observation in row `t`. Returns the action, features and next memory."""
+        """Store the latest observation in row `t`, and sample with `noise`. Returns what `Agent.act` does."""
         for key, x in self.agent.encoder.arrays(self.obs).items():
             self.rows[t][key].numpy()[:] = x
         obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
@@ -776,6 +776,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv)
     if checkpoint := read_checkpoint(args.run_dir):
         defaults = {name: value for name, value in checkpoint["args"].items() if name in vars(args)}
+        if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
+            defaults["eval_episodes"] = Args.eval_episodes
     else:
         preset = args.preset or choose_preset(args)
         defaults = PRESETS[preset] | {"preset": preset}
@@ -896,6 +898,8 @@ class Run:
             check_same_experiment(args, checkpoint)
             load_weights(agent, checkpoint, args.run_dir)
             self.global_step, self.progress = checkpoint["global_step"], checkpoint["progress"]
+            spent = min(self.global_step, checkpoint["args"]["total_timesteps"])
+            args.total_timesteps = max(args.total_timesteps, spent)  # or the folder would claim a smaller budget
             set_generators(checkpoint["generators"])
             for name, part in {} if args.eval_only else parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -935,7 +939,7 @@ class Run:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-            if read_checkpoint(str(self.folder)).get("progress", self.progress) != self.progress:
+            if read_checkpoint(str(self.folder)).get("progress", self.progress)["seconds"] != self.progress["seconds"]:
                 raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
             self.save()
         except filelock.Timeout:

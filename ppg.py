@@ -148,7 +148,7 @@ class Batch(NamedTuple):
     """Training data. Every tensor starts with [T, N]."""
 
     obs: dict[str, Tensor]
-    memory: Tensor
+    memory: Tensor  # for an LSTM; empty without one
     actions: Tensor
     old_log_probs: Tensor  # as they were when the actions were taken
     old_values: Tensor
@@ -157,6 +157,7 @@ class Batch(NamedTuple):
     valid: Tensor
 
     def map(self, function: Callable[..., Tensor], *extra: Any) -> Batch:
+        """Apply `function(tensor, *extra)` to every tensor."""
         obs = {key: function(x, *extra) for key, x in self.obs.items()}
         return Batch(obs, *(function(x, *extra) for x in self[1:]))
 
@@ -203,7 +204,8 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
     policy_features, value_features = agent(batch.obs, batch.memory, batch.valid)
     policy, values = agent.policy(policy_features), agent.value(value_features)
 
-    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.old_log_probs
+    # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
+    log_ratio = (agent.head.log_prob(policy, batch.actions) - batch.old_log_probs) * batch.valid
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
@@ -236,7 +238,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     """Train on one rollout. Returns the losses, averaged over the gradient steps."""
     loss_function = torch.compile(ppo_loss) if args.compile else ppo_loss
     epochs = ["both"] * args.e_policy
-    if args.e_value != args.e_policy:
+    if args.e_value != args.e_policy:  # then each epoch trains one of the two, the value first
         epochs = ["value"] * args.e_value + ["policy"] * args.e_policy
     history = []
     for trained in epochs:
@@ -377,7 +379,7 @@ class Collector:
         self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Store the latest observation in row `t`. Returns the action, features and next memory."""
+        """Store the latest observation in row `t`, and sample with `noise`. Returns what `Agent.act` does."""
         for key, x in self.agent.encoder.arrays(self.obs).items():
             self.rows[t][key].numpy()[:] = x
         obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
@@ -454,7 +456,7 @@ class AuxBuffer:
             memory=torch.empty(*shape, collector.agent.memory_size),
             returns=torch.empty(shape),
             valid=torch.empty(shape, dtype=torch.bool),
-            old_policy=torch.empty(*shape, *collector.agent.head.noise().shape),
+            old_policy=torch.zeros(*shape, *collector.agent.head.noise(0).shape[1:]),  # reset steps may stay unfilled
         )
         obs = {key: x.flatten(0, 1) for key, x in self.data.obs.items()}
         self.flat = AuxBatch(obs, *(x.flatten(0, 1) for x in self.data[1:]))  # views, indexed by step
@@ -541,7 +543,9 @@ class Agent(nn.Module):
         y, value_state = self.value_core.step(self.value_encoder(obs), memory[:, own:]) if self.is_doubled else (x, ())
         features = self.features(x, y)
         action = self.head.sample(self.policy(features[0]), noise)
-        kept = [part for each in (state, value_state) if each for part in (*each, self.head.to_features(action))]
+        kept: list[Tensor] = []
+        for each in filter(None, (state, value_state)):
+            kept += [*each, self.head.to_features(action)]
         return action, torch.cat(features, -1), torch.cat(kept, -1) if kept else memory
 
     def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
@@ -998,6 +1002,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv)
     if checkpoint := read_checkpoint(args.run_dir):
         defaults = {name: value for name, value in checkpoint["args"].items() if name in vars(args)}
+        if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
+            defaults["eval_episodes"] = Args.eval_episodes
     else:
         preset = args.preset or choose_preset(args)
         defaults = PRESETS[preset] | {"preset": preset}
@@ -1119,6 +1125,8 @@ class Run:
             check_same_experiment(args, checkpoint)
             load_weights(agent, checkpoint, args.run_dir)
             self.global_step, self.progress = checkpoint["global_step"], checkpoint["progress"]
+            spent = min(self.global_step, checkpoint["args"]["total_timesteps"])
+            args.total_timesteps = max(args.total_timesteps, spent)  # or the folder would claim a smaller budget
             set_generators(checkpoint["generators"])
             for name, part in {} if args.eval_only else parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -1158,7 +1166,7 @@ class Run:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-            if read_checkpoint(str(self.folder)).get("progress", self.progress) != self.progress:
+            if read_checkpoint(str(self.folder)).get("progress", self.progress)["seconds"] != self.progress["seconds"]:
                 raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
             self.save()
         except filelock.Timeout:

@@ -139,7 +139,7 @@ class Batch(NamedTuple):
     """Training data. Every tensor starts with [T, N], or with [B] once single steps are shuffled."""
 
     obs: dict[str, Tensor]
-    memory: Tensor
+    memory: Tensor  # for an LSTM; empty without one
     actions: Tensor
     old_log_probs: Tensor  # as they were when the actions were taken
     old_values: Tensor
@@ -148,6 +148,7 @@ class Batch(NamedTuple):
     valid: Tensor
 
     def map(self, function: Callable[..., Tensor], *extra: Any) -> Batch:
+        """Apply `function(tensor, *extra)` to every tensor."""
         obs = {key: function(x, *extra) for key, x in self.obs.items()}
         return Batch(obs, *(function(x, *extra) for x in self[1:]))
 
@@ -168,7 +169,7 @@ def compute_gae(
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Score a whole rollout in one pass, which is much cheaper than doing so while acting."""
     log_probs = agent.head.log_prob(agent.policy(rollout.features[:-1]), rollout.actions)
-    values = agent.value(rollout.features)
+    values = agent.value(rollout.features)  # one row more than the actions, for the bootstrap
     advantages = compute_gae(
         rollout.rewards, values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
@@ -180,7 +181,7 @@ def minibatches(batch: Batch, args: Args) -> Iterator[tuple[Batch, Tensor]]:
     """One shuffled epoch. Each minibatch comes with the weights that average over its valid steps."""
     if not args.lstm_size:  # an LSTM needs whole trajectories, so then only environments are shuffled
         batch = batch.map(torch.flatten, 0, 1)
-    axis = batch.valid.ndim - 1
+    axis = batch.valid.ndim - 1  # of single steps, or of environments
     parts = torch.randperm(batch.valid.shape[axis]).to(batch.valid.device).tensor_split(args.num_minibatches)
     statistics = moments_by_part(batch.advantages, batch.valid, axis, parts)
     for part, (count, mean, std) in zip(parts, statistics, strict=True):
@@ -197,7 +198,8 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
     features = agent(batch.obs, batch.memory, batch.valid)
     policy, values = agent.policy(features), agent.value(features)
 
-    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.old_log_probs
+    # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
+    log_ratio = (agent.head.log_prob(policy, batch.actions) - batch.old_log_probs) * batch.valid
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
@@ -311,7 +313,7 @@ class Collector:
         self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Store the latest observation in row `t`. Returns the action, features and next memory."""
+        """Store the latest observation in row `t`, and sample with `noise`. Returns what `Agent.act` does."""
         for key, x in self.agent.encoder.arrays(self.obs).items():
             self.rows[t][key].numpy()[:] = x
         obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
@@ -853,6 +855,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     args = tyro.cli(Args, args=argv)
     if checkpoint := read_checkpoint(args.run_dir):
         defaults = {name: value for name, value in checkpoint["args"].items() if name in vars(args)}
+        if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
+            defaults["eval_episodes"] = Args.eval_episodes
     else:
         preset = args.preset or choose_preset(args)
         defaults = PRESETS[preset] | {"preset": preset}
@@ -974,6 +978,8 @@ class Run:
             check_same_experiment(args, checkpoint)
             load_weights(agent, checkpoint, args.run_dir)
             self.global_step, self.progress = checkpoint["global_step"], checkpoint["progress"]
+            spent = min(self.global_step, checkpoint["args"]["total_timesteps"])
+            args.total_timesteps = max(args.total_timesteps, spent)  # or the folder would claim a smaller budget
             set_generators(checkpoint["generators"])
             for name, part in {} if args.eval_only else parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -1013,7 +1019,7 @@ class Run:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-            if read_checkpoint(str(self.folder)).get("progress", self.progress) != self.progress:
+            if read_checkpoint(str(self.folder)).get("progress", self.progress)["seconds"] != self.progress["seconds"]:
                 raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
             self.save()
         except filelock.Timeout:

@@ -63,7 +63,8 @@ __all__ = ["Args", "parse_args", "train"]
 Array = np.ndarray
 
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets these
-LOCAL_RANK, LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
+LOCAL_WORLD_SIZE = min(WORLD_SIZE, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))  # a sweep sets it too
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
 
@@ -149,7 +150,7 @@ class Batch(NamedTuple):
     """Training data. Every tensor starts with [T, N], or with [B] once single steps are shuffled."""
 
     obs: dict[str, Tensor]
-    memory: Tensor
+    memory: Tensor  # for an LSTM; empty without one
     actions: Tensor
     old_log_probs: Tensor  # as they were when the actions were taken
     old_values: Tensor
@@ -158,6 +159,7 @@ class Batch(NamedTuple):
     valid: Tensor
 
     def map(self, function: Callable[..., Tensor], *extra: Any) -> Batch:
+        """Apply `function(tensor, *extra)` to every tensor."""
         obs = {key: function(x, *extra) for key, x in self.obs.items()}
         return Batch(obs, *(function(x, *extra) for x in self[1:]))
 
@@ -178,7 +180,7 @@ def compute_gae(
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Score a whole rollout in one pass, which is much cheaper than doing so while acting."""
     log_probs = agent.head.log_prob(agent.policy(rollout.features[:-1]), rollout.actions)
-    values = agent.value(rollout.features)
+    values = agent.value(rollout.features)  # one row more than the actions, for the bootstrap
     advantages = compute_gae(
         rollout.rewards, values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
@@ -190,7 +192,7 @@ def minibatches(batch: Batch, args: Args) -> Iterator[tuple[Batch, Tensor]]:
     """One shuffled epoch. Each minibatch comes with the weights that average over its valid steps."""
     if not args.lstm_size:  # an LSTM needs whole trajectories, so then only environments are shuffled
         batch = batch.map(torch.flatten, 0, 1)
-    axis = batch.valid.ndim - 1
+    axis = batch.valid.ndim - 1  # of single steps, or of environments
     parts = torch.randperm(batch.valid.shape[axis]).to(batch.valid.device).tensor_split(args.num_minibatches)
     statistics = moments_by_part(batch.advantages, batch.valid, axis, parts)
     for part, (count, mean, std) in zip(parts, statistics, strict=True):
@@ -207,7 +209,8 @@ def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[T
     features = agent(batch.obs, batch.memory, batch.valid)
     policy, values = agent.policy(features), agent.value(features)
 
-    log_ratio = agent.head.log_prob(policy, batch.actions) - batch.old_log_probs
+    # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
+    log_ratio = (agent.head.log_prob(policy, batch.actions) - batch.old_log_probs) * batch.valid
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
@@ -443,7 +446,7 @@ class Collector:
         self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Store the latest observation in row `t`. Returns the action, features and next memory."""
+        """Store the latest observation in row `t`, and sample with `noise`. Returns what `Agent.act` does."""
         for key, x in self.agent.encoder.arrays(self.obs).items():
             self.rows[t][key].numpy()[:] = x
         obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
@@ -498,7 +501,7 @@ class Collector:
     def learning_rewards(self, rewards: Array, ended: Array, valid: Array) -> Tensor:
         rewards = np.sign(rewards) if self.args.clip_reward else rewards
         if self.args.norm_reward:
-            discounted, carry = rewards.copy(), np.where(valid, self.args.gamma * ~ended, 1)
+            discounted, carry = rewards.copy(), np.where(valid, self.args.gamma * ~ended, 1)  # 1 across filler rows
             for t in range(len(rewards)):
                 discounted[t] += self.discounted
                 self.discounted = carry[t] * discounted[t]
@@ -996,6 +999,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     connect(args)
     if checkpoint := share_checkpoint(args.run_dir):
         defaults = {name: value for name, value in checkpoint["args"].items() if name in vars(args)}
+        if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
+            defaults["eval_episodes"] = Args.eval_episodes
     else:
         with together():
             preset = args.preset or choose_preset(args)
@@ -1121,6 +1126,8 @@ class Run:
             check_same_experiment(args, checkpoint)
             load_weights(agent, checkpoint, args.run_dir)
             self.global_step, self.progress = checkpoint["global_step"], checkpoint["progress"]
+            spent = min(self.global_step, checkpoint["args"]["total_timesteps"])
+            args.total_timesteps = max(args.total_timesteps, spent)  # or the folder would claim a smaller budget
             set_generators(checkpoint["generators"])
             for name, part in {} if args.eval_only else parts.items():
                 part.load_state_dict(checkpoint[name])
@@ -1167,7 +1174,7 @@ class Run:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-            if read_checkpoint(str(self.folder)).get("progress", self.progress) != self.progress:
+            if read_checkpoint(str(self.folder)).get("progress", self.progress)["seconds"] != self.progress["seconds"]:
                 raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
             self.save()
         except filelock.Timeout:
@@ -1286,9 +1293,8 @@ class Follower(Run):
     def record(self, rollout: Rollout, metrics: dict[str, float]) -> None:
         self.global_step = rollout.global_step
         self.progress["iteration"] += 1
-        self.progress["recent_returns"] = [*self.progress["recent_returns"], *(e.score for e in rollout.episodes)][
-            -100:
-        ]
+        self.progress["recent_returns"] += [e.score for e in rollout.episodes]
+        del self.progress["recent_returns"][:-100]
 
     def finish(self) -> dict[str, Any]:
         return {"global_step": self.global_step}

@@ -73,9 +73,9 @@ def test_no_gradient_crosses_an_episode_end(script):
 
 
 def test_a_lost_life_terminates_without_a_reset(script):
-    flags = "--env-id BreakoutNoFrameskip-v4 --num-envs 2 --num-steps 300 --lstm-size 4 --encoder mlp --hidden-size 2"
+    flags = "--env-id BreakoutNoFrameskip-v4 --num-envs 2 --num-steps 600 --lstm-size 4 --encoder mlp --hidden-size 2"
     rollout = Setup(script, flags).collect()
-    end = int(rollout.valid[:, 0].int().argmin())
+    end = rollout.valid[:, 0].tolist().index(False)  # the first game is over
     lives = rollout.terminated[:end, 0].nonzero().flatten()
     assert len(lives) == 5 and rollout.valid[:end, 0].all()
     assert rollout.memory[lives + 1, 0].any(-1).all()

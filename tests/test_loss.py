@@ -45,6 +45,16 @@ def test_loss_equals_a_plain_one(script, action, flags):
     assert logged["losses/clipfrac"] > 0 and not keep.all()
 
 
+@clipped
+def test_a_huge_ratio_on_a_reset_step_does_no_harm(script):
+    setup = Setup(script, "--env-id probes:Random-v0", {"action": "box"})
+    batch = setup.batch()
+    expected = total_loss(setup, batch)[0]
+    loss, logged = total_loss(setup, batch._replace(old_log_probs=batch.old_log_probs - 1000 * ~batch.valid))
+    assert not batch.valid.all() and loss == expected and all(x.isfinite() for x in logged.values())
+    torch.testing.assert_close(gradient(loss, setup.agent), gradient(expected, setup.agent))
+
+
 @pytest.mark.parametrize("action", ["multi-discrete", "box"])
 def test_actions_are_drawn_from_the_policy(script, action):
     setup = Setup(script, "--env-id probes:Random-v0", {"action": action})

@@ -52,6 +52,13 @@ def test_the_table_shows_every_run_as_what_it_is(monkeypatch, capsys):
     assert "| 4 | 2.5 |" in main(monkeypatch, capsys, "runs --window 2 --statistic iqm --x seconds --out x.svg")
 
 
+def test_a_seed_continued_on_several_ranks_stays_in_its_group():
+    make_run("a", [1])
+    make_run("b", [1], sync_frac=1.0, local_num_envs=None, backend=None, dist_timeout=300)
+    make_run("c", [1], sync_frac=0.5, local_num_envs=None, backend=None, dist_timeout=300)
+    assert [len(group.runs) for group in plot.group_runs(read_runs([Path("runs")]))] == [2, 1]
+
+
 def test_curves_are_trailing_means():
     make_run("a", [0, 2, 4, 12])
     xs, ys = plot.curve(read_runs([Path("runs")])[0], "global_step", 2)

@@ -84,6 +84,14 @@ def test_a_finished_run_trains_only_if_its_budget_is_raised(script):
     assert run.json("summary") == summary
     script.train("--total-timesteps 192 --num-threads 1 --eval-episodes 1", folder=run.path)
     assert run.step() == 192 == run.json("config")["args"]["total_timesteps"] and has_clean_logs(run)
+    script.train("--total-timesteps 96", folder=run.path)
+    assert run.step() == 192 == run.json("config")["args"]["total_timesteps"]
+
+
+def test_a_run_that_skipped_its_evaluation_can_be_evaluated(script):
+    run = script.train(script.small(), "--env-id probes:Counter-v0 --eval-episodes 0")
+    script.train("--eval-only", folder=run.path)
+    assert len(run.json("eval")["returns"]) == 10
 
 
 def test_logs_are_cut_back_after_kills(script):

@@ -63,6 +63,7 @@ def test_failures_are_listed_and_finished_runs_are_left_alone():
     before = run.contents()
     assert "1 of 1" in sweep("--grid gamma=0.9", *flags[1:]) and run.contents() == before
     assert "another experiment" in sweep("--grid gamma=0.9", *flags[1:], "--ent-coef 0.5", code=1)
+    assert "ran with --total-timesteps" in sweep("--grid gamma=0.9", *SMALL, code=2)
     assert "another script" in sweep("--grid gamma=0.9 --", ROOT / "ppo.py", code=2)
 
 

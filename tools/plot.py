@@ -26,7 +26,7 @@ from scipy import stats
 INCIDENTAL = set(
     """seed run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps capture_video track
     wandb_project_name wandb_entity cuda torch_deterministic num_threads compile backend dist_timeout
-    n_aux_grad_accum""".split()
+    local_num_envs n_aux_grad_accum""".split()
 )
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]  # colour-blind safe
 STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "text.parse_math": False, "axes.spines.top": False}
@@ -66,6 +66,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
     panels: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         settings = {name: value for name, value in run.settings.items() if name not in INCIDENTAL}
+        if settings.get("sync_frac") == 1:  # as if it were not there, so ppo_multigpu.py can continue a seed of ppo.py
+            del settings["sync_frac"]
         panels[settings.pop("env_id")][json.dumps(settings, sort_keys=True)].append(run)
     groups = []
     for env_id, panel in sorted(panels.items()):

@@ -49,6 +49,15 @@ class Job:
         stored = [path.read_bytes() for path in self.folder.glob("*.py")]
         return bool(stored) and Path(self.command[1]).read_bytes() not in stored
 
+    def dropped_flags(self) -> set[str]:
+        """Those of the run's last command that this one lacks. The script would silently keep their values."""
+        try:
+            return flag_names(json.loads((self.folder / "config.json").read_text())["command"]) - flag_names(
+                self.command
+            )
+        except (OSError, ValueError, KeyError):
+            return set()
+
     def start(self, gpu: str | None, at_once: int) -> subprocess.Popen:
         environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
         environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
@@ -58,6 +67,10 @@ class Job:
             return subprocess.Popen(
                 self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
+
+
+def flag_names(command: list[str]) -> set[str]:
+    return {re.sub(r"^--(no-)?|=.*", "", word.replace("_", "-")) for word in command if word.startswith("--")}
 
 
 def grid_axis(text: str) -> tuple[str, list[str]]:
@@ -169,9 +182,8 @@ def parse_args() -> argparse.Namespace:
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be 1 or more")
     taken = ["seed", "run-dir", *(name for name, _ in args.grid)]
-    shared = {re.sub(r"^--(no-)?|=.*", "", word.replace("_", "-")) for word in args.command if word.startswith("--")}
     for name in taken:
-        if taken.count(name) > 1 or name in shared:
+        if taken.count(name) > 1 or name in flag_names(args.command):
             parser.error(f"--{name} is set twice: use --seeds for seeds, --out for folders, and each --grid flag once")
     return args
 
@@ -187,6 +199,10 @@ def main() -> int:
             print(f"Error: another script finished {job.folder}: use a new --out, or the copy there", file=sys.stderr)
             return 2
         print(f"Warning: another script, or an earlier edit, started {job.folder}", file=sys.stderr)
+    for job in jobs:
+        if not job.is_finished() and (dropped := job.dropped_flags()):
+            print(f"Error: {job.folder} ran with --{min(dropped)}: give it again, or use a new --out", file=sys.stderr)
+            return 2
     gpus = ",".join(args.gpus).split(",") if args.gpus else []
     count = min(len(jobs), args.jobs or len(gpus) or count_cores())
     lock = filelock.FileLock(args.out / ".lock", timeout=0)

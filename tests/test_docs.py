@@ -1,0 +1,36 @@
+"""The commands in the manual, as they are written, on small budgets."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from harness import ROOT, SCRIPTS, Script
+
+SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1 --eval-max-steps 5"
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/cleanrl.md"])
+def test_training_commands(page):
+    chosen = [words for words in commands(page) if words[0] == "python" and Path(words[1]).stem in SCRIPTS]
+    assert chosen
+    for _, name, *flags in chosen:
+        script = Script(ROOT / name)
+        small = SMALL if "--num-minibatches" in script.flags else SMALL.replace("--num-minibatches 1", "")
+        assert "Evaluation: return" in script.run(shlex.join(flags), small).output
+
+
+def test_links():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/results/*.md")]:
+        for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], page.name
