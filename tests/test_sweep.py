@@ -74,7 +74,7 @@ def test_ctrl_c_checkpoints_and_the_sweep_continues():
     with subprocess.Popen([*SWEEP, *words(flags), "--total-timesteps", "1e9"], start_new_session=True) as process:
         try:
             wait_until(lambda: sum(path.stat().st_size > 99 for path in Path().glob("*/*/episodes.csv")) == 2)
-            assert "another sweep" in sweep(*flags, code=2)
+            assert "another sweep" in sweep(*flags, "--total-timesteps 1e9", code=2)
             children = psutil.Process(process.pid).children(recursive=True)
         finally:
             os.killpg(process.pid, signal.SIGINT)
