@@ -85,11 +85,21 @@ BUGS = {
 }
 
 RESUME_BUGS = {
-    "weights not loaded": ("load_weights(agent, checkpoint, args.run_dir)", "pass", "test_everything_continues"),
-    "step restarts": ('= checkpoint["global_step"], ', "= 0, ", "test_everything_continues"),
-    "rows not cut back": ("self.csv.truncate(size)", "pass", "test_logs_are_cut_back_after_kills"),
-    "charts not cut back": ("purge_step=step and step + 1", "purge_step=None", "test_logs_are_cut_back_after_kills"),
-    "a signal saves nothing": ("                self.stop()\n", "", "test_a_signal_to_the_group_saves"),
+    "weights not loaded": ("load_weights(agent, checkpoint, args.run_dir)", "pass", "everything_continues", "weights"),
+    "step restarts": ('= checkpoint["global_step"], ', "= 0, ", "everything_continues", "step"),
+    "rows not cut back": ("self.csv.truncate(size)", "pass", "logs_are_cut_back_after_kills", "repeated"),
+    "charts not cut back": (
+        "purge_step=step and step + 1",
+        "purge_step=None",
+        "logs_are_cut_back_after_kills",
+        "TensorBoard",
+    ),
+    "a signal saves nothing": (
+        "self.checkpoint()\n        command",
+        "command",
+        "a_signal_to_the_group_saves",
+        "not saved",
+    ),
 }
 
 
@@ -107,7 +117,7 @@ def run_probes(path, *options):
 
 def test_every_bug_still_has_its_place(tmp_path):
     for old, new, *_ in [*BUGS.values(), *RESUME_BUGS.values()]:
-        compile(plant(old, new, tmp_path / "copy.py").read_text(), "copy.py", "exec")
+        compile(plant(old, new, tmp_path / "planted.py").read_text(), "planted.py", "exec")
 
 
 @pytest.mark.exhaustive
@@ -123,14 +133,14 @@ def test_a_copy_with_other_names_passes(tmp_path):
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_probes_catch_and_name(bug, tmp_path):
     old, new, probe, hint = BUGS[bug]
-    result = run_probes(plant(old, new, tmp_path / "copy.py"), "-k", probe)
+    result = run_probes(plant(old, new, tmp_path / "planted.py"), "-k", probe)
     assert result.returncode == 1 and hint in result.stdout, result.stdout
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("bug", RESUME_BUGS)
 def test_the_resume_tests_catch(bug, tmp_path):
-    old, new, name = RESUME_BUGS[bug]
+    old, new, name, message = RESUME_BUGS[bug]
     extra = (15, "sync") if "signal" in name else ()
-    with pytest.raises(AssertionError):
-        getattr(test_resume, name)(Script(plant(old, new, tmp_path / "copy.py")), *extra)
+    with pytest.raises(AssertionError, match=f"^[^\n]*{message}"):
+        getattr(test_resume, f"test_{name}")(Script(plant(old, new, tmp_path / "planted.py")), *extra)

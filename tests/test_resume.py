@@ -43,7 +43,8 @@ def test_a_signal_to_the_group_saves(script, number, vectorization):
     job.signal(number)
     assert job.wait(20) == 128 + number, job.output
     assert "--run-dir run" in job.output and "Traceback" not in job.output
-    assert Folder("run").step() >= 100 and has_clean_logs(Folder("run")) and no_process_is_left(job)
+    assert Folder("run").step() >= 100, "not saved"
+    assert has_clean_logs(Folder("run")) and no_process_is_left(job)
 
 
 def test_a_second_interrupt_stops_at_once(script):
@@ -67,10 +68,10 @@ def test_everything_continues(script):
     after, rates = run.checkpoint(), run.chart("charts/learning_rate")
 
     assert run.episodes()[step : step + 64, 1].mean() > 0.9, "weights"
-    assert len(run.episodes()) == after["global_step"] == 20_032, "step"
+    assert len(run.episodes()) == after["global_step"] == 20_032 and after["progress"]["iteration"] == 313, "step"
     assert rates[rates[:, 0] > step][0, 1] == pytest.approx(3e-3 * (1 - step / 20_000)), "rate"
     assert after["agent"]["encoder.parts.obs.sums"][0] >= 20_032 <= after["agent"]["return_scale.sums"][0], "statistics"
-    assert after["optimizer"]["state"][0]["step"] >= after["progress"]["iteration"] == 313, "Adam"
+    assert after["optimizer"]["state"][0]["step"] >= 313, "Adam"
 
 
 def test_a_finished_run_trains_only_if_its_budget_is_raised(script):
@@ -181,7 +182,7 @@ def test_fifty_kills_at_random_moments(script):
         steps.append(run.step())
     script.run(*flags, f"--total-timesteps {run.step() + 1000}")
     assert steps == sorted(steps) and len(set(steps)) > 25 and has_clean_logs(run)
-    assert run.episodes()[3000:, 1].reshape(-1, 32).mean(1).min() > 0.8, "it forgot what it had learned"
+    assert run.episodes()[3200:, 1].reshape(-1, 32).mean(1).min() > 0.8, "it forgot what it had learned"
     print(f"{len(set(steps))} checkpoints, {run.step()} steps")
 
 
