@@ -108,7 +108,7 @@ class Args:
     num_aux_rollouts: int = 4  # trajectories in an auxiliary minibatch
     n_aux_grad_accum: int = 1  # split each auxiliary minibatch this many ways: the same step in less memory
     arch: Literal["dual", "detach"] = "dual"  # a second network for the value, or a detached head on the first
-    init: Literal["ppg", "orthogonal"] = "ppg"  # rows of equal length and heads at 0.1, or as in PPO
+    init: Literal["orthogonal", "ppg"] = "orthogonal"  # as in PPO, or rows of equal length and heads at 0.1
 
     encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
     hidden_size: int | None = None  # None: 64 in MLPs; 128, 512 and 256 after the three CNNs
@@ -977,7 +977,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "procgen": dict(
         total_timesteps=25_000_000, num_envs=64, num_steps=256, learning_rate=5e-4, gamma=0.999, gae_lambda=0.95,
         num_minibatches=8, e_policy=1, e_value=1, ent_coef=0.01, n_iteration=32, num_aux_rollouts=4, anneal_lr=False,
-        norm_obs=False, encoder="impala",
+        norm_obs=False, encoder="impala", init="ppg",
     ),
 }  # fmt: skip
 
