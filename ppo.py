@@ -19,6 +19,7 @@ Logs, Evaluation. Shapes: T steps of N environments, time first.
 from __future__ import annotations
 
 import copy
+import ctypes
 import importlib
 import importlib.metadata
 import io
@@ -159,10 +160,10 @@ def compute_gae(
     """Generalised advantage estimates [T, N]. `values` is [T + 1, N]; the other tensors are [T, N]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
     td_errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
-    advantages, decay = td_errors.clone(), gamma * gae_lambda * ~(terminated | truncated)
+    advantages, decay = list(td_errors), list(gamma * gae_lambda * ~(terminated | truncated))
     for t in reversed(range(len(rewards) - 1)):
         advantages[t].addcmul_(decay[t], advantages[t + 1])  # A[t] = td_errors[t] + decay[t] * A[t + 1]
-    return advantages
+    return torch.stack(advantages)
 
 
 @torch.no_grad()
@@ -310,12 +311,14 @@ class Collector:
             key: torch.zeros(args.num_steps + 1, *x.shape, dtype=torch.tensor(x).dtype, pin_memory=self.memory.is_cuda)
             for key, x in agent.encoder.arrays(self.obs).items()
         }
+        # Views of the buffer, made once: at each step, making them would cost more than the copy.
+        self.arrays = {key: x.numpy() for key, x in self.buffer.items()}
         self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
 
     def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Store the latest observation in row `t`, and sample with `noise`. Returns what `Agent.act` does."""
         for key, x in self.agent.encoder.arrays(self.obs).items():
-            self.rows[t][key].numpy()[:] = x
+            self.arrays[key][t] = x
         obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
         return self.agent.act(obs, self.memory, noise)
 
@@ -927,6 +930,13 @@ def set_generators(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"])
 
 
+def reuse_freed_memory() -> None:
+    """By default glibc gives a CNN's activations back to the system after every step, only to fault them in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+
 def make_agent(args: Args) -> Agent:
     """Check the flags, seed the process and build the agent on its device."""
     check_flags(args)
@@ -936,6 +946,7 @@ def make_agent(args: Args) -> Agent:
     agent = Agent(*spaces, args)
     if args.num_threads or sum(p.numel() for p in agent.parameters()) > 500_000:
         torch.set_num_threads(thread_share(args))
+    reuse_freed_memory()
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return agent.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 

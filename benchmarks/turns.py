@@ -38,11 +38,11 @@ class Contestant:
 
 
 def contest(commands: dict[str, Sequence[object]], seconds: float) -> dict[str, Contestant]:
-    """Go round the contestants for that long, and at least five times."""
+    """Go round the contestants for that long, and at least eleven times."""
     with ExitStack() as stack:
         contestants = {name: Contestant(Process(stack, *command)) for name, command in commands.items()}
         rounds, deadline = 0, time.monotonic() + seconds
-        while rounds < 5 or time.monotonic() < deadline:
+        while rounds < 11 or time.monotonic() < deadline:
             for contestant in contestants.values():
                 contestant.take_turn()
             rounds += 1
