@@ -21,7 +21,7 @@ def make_run(name, returns, finished=True, **settings):
     folder.mkdir(parents=True)
     settings = dict(env_id="A-v0", exp_name="ppo", seed=name, run_dir=name, clip_coef=0.2) | settings
     (folder / "config.json").write_text(json.dumps({"args": settings}))
-    rows = "".join(f"{10 * (i + 1)},{x},10,{i / 2}\n" for i, x in enumerate(returns))
+    rows = "".join(f"{10 * (i + 1)},{x},10,{30 * i}\n" for i, x in enumerate(returns))
     half_a_row = "" if finished else "99"
     (folder / "episodes.csv").write_text("global_step,return,length,seconds\n" + rows + half_a_row)
     if finished:
@@ -45,10 +45,10 @@ def test_the_table_shows_every_run_as_what_it_is(monkeypatch, capsys):
     lines = main(monkeypatch, capsys, "runs runs/a0 --window 2 --out x.png").splitlines()
     rows = [[cell.strip() for cell in line[1:-1].split(" | ")] for line in lines[2:6]]
     assert rows[0][:4] == ["A-v0", "clip-coef=0.2", "4", "4"]
-    assert rows[0][5:] == ["1 / 2 / 3 / 10", "1 unfinished, not counted; 1 with no episode"]
-    assert rows[1][1:] == ["clip-coef=0.3", "1", "6", "", "6", "one seed, so no interval"]
-    assert rows[2][0] == r"B\|$x^-v0" and rows[2][6].startswith("unfinished")
-    assert rows[3][2:] == ["0", "", "", "", "1 with no episode"] and "last 2 episodes" in lines[-1]
+    assert rows[0][5:] == ["1 / 2 / 3 / 10", "1.0", "1 unfinished, not counted; 1 with no episode"]
+    assert rows[1][1:] == ["clip-coef=0.3", "1", "6", "", "6", "0.5", "one seed, so no interval"]
+    assert rows[2][0] == r"B\|$x^-v0" and rows[2][7].startswith("unfinished")
+    assert rows[3][2:] == ["0", "", "", "", "", "1 with no episode"] and "last 2 episodes" in lines[-1]
     assert "| 4 | 2.5 |" in main(monkeypatch, capsys, "runs --window 2 --statistic iqm --x seconds --out x.svg")
 
 

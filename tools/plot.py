@@ -158,14 +158,16 @@ def table(groups: list[Group], args: argparse.Namespace) -> str:
     def number(x: float) -> str:
         return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
 
-    rows = [["Environment", "Settings", "Seeds", "Final return", "95% interval", "Each seed", "Notes"], ["---"] * 7]
+    titles = ["Environment", "Settings", "Seeds", "Final return", "95% interval", "Each seed", "Minutes a run", "Notes"]
+    rows = [titles, ["---"] * len(titles)]
     for group in groups:
         runs = sorted(group.counted, key=lambda run: run.settings.get("seed", 0))
         finals = np.array([run.episodes["return"].tail(args.window).mean() for run in runs])
         centre, low, high = map(float, summarise(finals, args.statistic)) if runs else [math.nan] * 3
         result = [number(centre) if runs else "", f"{number(low)} to {number(high)}" if len(runs) > 1 else ""]
         each = " / ".join(map(number, finals)) if len(runs) <= 10 else ""
-        rows.append([group.env_id, group.label, str(len(runs)), *result, each, "; ".join(group.notes())])
+        minutes = f"{np.median([run.episodes['seconds'].iloc[-1] for run in runs]) / 60:.1f}" if runs else ""
+        rows.append([group.env_id, group.label, str(len(runs)), *result, each, minutes, "; ".join(group.notes())])
     lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows]
     return "\n".join([*lines, "", describe(args)])
 
