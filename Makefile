@@ -2,7 +2,7 @@ PYTHON ?= python3
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 PYTEST = .venv/bin/python -m pytest --numprocesses 2
 
-.PHONY: train test test-fast test-exhaustive lint bench
+.PHONY: train test test-fast test-exhaustive lint bench gpu
 
 train: .venv/base.stamp
 	.venv/bin/python ppo.py
@@ -23,6 +23,12 @@ lint: .venv/dev.stamp
 
 bench: .venv/bench.stamp
 	.venv/bin/python benchmarks/speed.py
+
+# The first line keeps a machine without a GPU from skipping the tests and timing its CPU instead.
+gpu: .venv/dev.stamp .venv/bench.stamp
+	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: torch finds no GPU')"
+	.venv/bin/python -m pytest -m cuda
+	.venv/bin/python benchmarks/speed.py peers
 
 .venv/base.stamp: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -71,6 +72,8 @@ def print_machine() -> None:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "gymnasium", "stable-baselines3"))
     print(f"{model[1] if model else platform.machine()}, {CORES} cores; Python {platform.python_version()}, {packages}")
+    if shutil.which("nvidia-smi"):  # not through torch: a child's peak memory starts at this process's
+        subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
 
 
 def print_header(*titles: str) -> None:

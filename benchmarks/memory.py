@@ -1,14 +1,10 @@
-"""Peak resident memory against the length of a run, and in PPG's auxiliary phase, as Markdown tables."""
+"""Peak resident memory in PPG's auxiliary phase, as a Markdown table."""
 
-from launch import ROOT, measure, print_header, print_machine, print_row, train
+from launch import ROOT, measure, print_header, print_machine, print_row
 
 
 def main() -> None:
     print_machine()
-    print_header("CartPole, the preset", "Peak MiB, 30k steps", "300k steps")
-    for script in "ppo", "ppg", "a2c_gae":
-        print_row(f"`{script}.py`", *(train(script, ["--total-timesteps", n])["memory"] for n in (30_000, 300_000)))
-
     # One auxiliary minibatch of the published size, 4 trajectories of 256 frames, in both networks.
     flags = "--env-id StarpilotEasy-v0 --num-envs 1 --num-minibatches 1 --n-iteration 4 --e-auxiliary 1"
     flags += " --total-timesteps 1025 --eval-episodes 0 --no-cuda --n-aux-grad-accum"

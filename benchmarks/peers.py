@@ -15,22 +15,27 @@ from turns import Clock
 from workloads import WORKLOADS, Workload
 
 
-def make_model(work: Workload, seed: int) -> Any:
-    envs: VecEnv
+def make_envs(work: Workload, seed: int) -> VecEnv:
     if work.is_atari:
         import ale_py  # noqa: F401  (registers the ids)
 
-        envs = VecFrameStack(make_atari_env(work.env_id, work.num_envs, seed), 4)
-    else:
-        envs = make_vec_env(work.env_id, work.num_envs, seed)
-    if work.normalize:
-        envs = VecNormalize(envs)
+        return VecFrameStack(make_atari_env(work.env_id, work.num_envs, seed), 4)
+    envs = make_vec_env(work.env_id, work.num_envs, seed)
+    return VecNormalize(envs) if work.normalize else envs
+
+
+def make_settings(work: Workload, seed: int) -> dict[str, Any]:
     # Its value loss has no factor of a half, so 0.25 here is our 0.5.
     settings: dict[str, Any] = dict(learning_rate=2.5e-4, gae_lambda=0.95, ent_coef=0.01, vf_coef=0.25)
-    settings |= dict(n_steps=work.num_steps, seed=seed)
+    if work.script == "ppo":
+        settings |= dict(n_epochs=work.epochs, batch_size=work.num_envs * work.num_steps // work.minibatches)
+    return settings | dict(n_steps=work.num_steps, seed=seed)
+
+
+def make_model(work: Workload, seed: int) -> Any:
+    envs, settings = make_envs(work, seed), make_settings(work, seed)
     if work.script == "a2c_gae":
         return A2C("MlpPolicy", envs, use_rms_prop=False, **settings)
-    settings |= dict(n_epochs=work.epochs, batch_size=work.num_envs * work.num_steps // work.minibatches)
     if work.lstm_size:
         from sb3_contrib import RecurrentPPO
 

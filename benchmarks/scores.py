@@ -17,6 +17,7 @@ PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8
 PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
+COMMON = "--num-threads 1 --eval-episodes 0"
 
 # Each table's sweeps, by name, as arguments for tools/sweep.py.
 TABLES = {
@@ -24,8 +25,9 @@ TABLES = {
         "cartpole": f"{FIVE} -- ppo.py",
         "classic": f"{THREE} --grid env-id=Acrobot-v1,Pendulum-v1 -- ppo.py --total-timesteps 5e5",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
-        "mujoco": f"{THREE} --grid env-id=HalfCheetah-v5 -- ppo.py",
     },
+    "mujoco": {"ppo": f"{THREE} --grid env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5 -- ppo.py"},
+    "atari": {"breakout": "-- ppo.py --env-id BreakoutNoFrameskip-v4 --total-timesteps 1e6"},
     "ppg": {
         "cartpole": f"{THREE} --grid arch=dual,detach -- ppg.py",
         "pendulum": f"{THREE} -- ppg.py --env-id Pendulum-v1 --total-timesteps 3e5",
@@ -44,6 +46,17 @@ TABLES = {
 }
 
 
+def python(command: str) -> None:
+    subprocess.run([sys.executable, *command.split()], cwd=ROOT, check=True)
+
+
+def train_on_two_ranks() -> None:
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    for seed in 1, 2, 3:
+        folder = f"runs/scores/mujoco/ranks/seed={seed}"
+        python(f"{torchrun} ppo_multigpu.py --env-id HalfCheetah-v5 --seed {seed} --run-dir {folder} {COMMON}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; default: all")
@@ -52,8 +65,9 @@ def main() -> None:
         parser.error(f"there is no table {unknown.pop()}")
     for name in names:
         for sweep, arguments in TABLES[name].items():
-            command = f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} --num-threads 1 --eval-episodes 0"
-            subprocess.run([sys.executable, *command.split()], cwd=ROOT, check=True)
+            python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
+        if name == "mujoco":
+            train_on_two_ranks()
         command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{name}.png"
         table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
         (ROOT / f"benchmarks/results/{name}.md").write_text(f"{table}\n![Learning curves]({name}.png)\n")

@@ -1,4 +1,4 @@
-"""Speed against Stable-Baselines3, and across ranks, as Markdown tables. Run it on an idle machine.
+"""Speed against Stable-Baselines3 and SBX, across ranks and sizes, as Markdown tables. Run it on an idle machine.
 
     python benchmarks/speed.py                       # everything
     python benchmarks/speed.py peers --rows cartpole
@@ -16,7 +16,7 @@ from launch import CORES, ROOT, measure, print_header, print_machine, print_row,
 from turns import contest
 from workloads import WORKLOADS
 
-PEER, INSTRUMENTED = ROOT / "benchmarks/peers.py", ROOT / "benchmarks/instrumented.py"
+PEER, SBX, INSTRUMENTED = (ROOT / f"benchmarks/{name}.py" for name in ("peers", "sbx_peer", "instrumented"))
 Results = list[dict[str, Any]]
 
 
@@ -54,6 +54,20 @@ def peers(args: argparse.Namespace) -> None:
             ours.memory,
             theirs.memory,
         )
+
+
+def sbx(args: argparse.Namespace) -> None:
+    """JAX compiles in the first turn, which is not counted."""
+    print_header("Work", "Steps/s", "SBX (cores)", "Ratio (quartiles)", "MiB", "SBX MiB")
+    for name in (name for name in args.rows if name in ("cartpole", "wide", "cheetah")):
+        work, counts = WORKLOADS[name], sorted({1, CORES})
+        commands: dict[str, Sequence[object]] = {str(count): [SBX, name, count] for count in counts}
+        commands["ours"] = [INSTRUMENTED, "turns", work.script, *work.flags(), "--total-timesteps", 1e9]
+        results = contest(commands, args.seconds)
+        cores = max(counts, key=lambda count: median(results[str(count)].speeds))
+        ours, theirs = results["ours"], results[str(cores)]
+        cells = median(ours.speeds), f"{median(theirs.speeds):,.0f} ({cores})", ratio(ours.speeds, theirs.speeds)
+        print_row(work.title, *cells, ours.memory, theirs.memory)
 
 
 def solve(args: argparse.Namespace) -> None:
@@ -103,12 +117,23 @@ def stragglers(args: argparse.Namespace) -> None:
         print_row(str(share), median(speeds(runs)), ratio(speeds(runs), speeds(results[1])), returns)
 
 
+def scaling(args: argparse.Namespace) -> None:
+    """Both larger runs do ten times the work of the first."""
+    print_header("CartPole, the preset", "16 environments, 30k steps", "16, 300k", "160, 300k")
+    for script in "ppo", "ppo_multigpu", "ppg", "a2c_gae":
+        runs = [
+            train(script, f"--num-envs {envs} --total-timesteps {steps} --eval-episodes 0".split())
+            for envs, steps in ((16, 3e4), (16, 3e5), (160, 3e5))
+        ]
+        print_row(f"`{script}.py`", *(f"{run['seconds']:.1f} s, {run['memory']:.0f} MiB" for run in runs))
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (peers, solve, overhead, ranks, stragglers)}
+    tables = {table.__name__: table for table in (peers, sbx, solve, overhead, ranks, stragglers, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=45, help="for each row of `peers`; default: 45")
+    parser.add_argument("--seconds", type=float, default=45, help="for each row of `peers` and `sbx`; default: 45")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time --compile too")
     args = parser.parse_args()
     if unknown := set(args.tables) - tables.keys():

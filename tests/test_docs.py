@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SCRIPTS, Script
+from harness import ROOT, SCRIPTS, Job, Script
 
 SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1 --eval-max-steps 5"
 
@@ -24,6 +26,27 @@ def test_training_commands(page):
         script = Script(ROOT / name)
         small = SMALL if "--num-minibatches" in script.flags else SMALL.replace("--num-minibatches 1", "")
         assert "Evaluation: return" in script.run(shlex.join(flags), small).output
+
+
+@pytest.mark.slow
+def test_the_torchrun_command():
+    (words,) = [words for words in commands("README.md") if words[0] == "torchrun"]
+    words = [ROOT / word if word.endswith(".py") else word for word in words[1:]]
+    job = Job(ROOT / "tests/torchrun.py", ["--local-addr 127.0.0.1", *words, SMALL])
+    assert job.wait() == 0 and "Evaluation: return" in job.output, job.output
+
+
+@pytest.mark.slow
+def test_from_a_copy_to_a_figure():
+    copy, _, sweep, plot = commands("README.md")[-4:]  # the second runs this suite's probes
+    for name in "ppo.py", "tools":
+        Path(name).symlink_to(ROOT / name)
+    subprocess.run(copy, check=True)
+    subprocess.run(
+        [sys.executable, *sweep[1:], "--num-envs=1", "--total-timesteps=500", "--eval-episodes=0"], check=True
+    )
+    table = subprocess.check_output([sys.executable, *plot[1:]], text=True)
+    assert "| clip-coef=0.1 | 3 |" in table and "| clip-coef=0.3 | 3 |" in table and Path(plot[-1]).exists()
 
 
 def test_links():
