@@ -93,18 +93,18 @@ class Args:
     total_timesteps: Steps = 200_000  # transitions to train on, over all environments
 
     num_envs: int = 16  # environments stepped together, over all ranks
-    num_steps: int = 32  # steps per environment in a rollout
+    num_steps: int = 64  # steps per environment in a rollout
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
-    gamma: float = 0.998  # discount
-    gae_lambda: float = 0.97  # 0 gives one-step TD advantages, 1 gives n-step returns
-    num_minibatches: int = 2  # gradient steps per epoch
+    gamma: float = 0.999  # discount
+    gae_lambda: float = 0.98  # 0 gives one-step TD advantages, 1 gives n-step returns
+    num_minibatches: int = 4  # gradient steps per epoch
     update_epochs: int = 4  # passes over each rollout
     clip_coef: float = 0.2  # how far the probability ratio may usefully move from 1
     clip_vloss: bool = False  # clip the value's movement by --clip-coef too
     target_kl: float | None = None  # end an update after an epoch whose mean KL is above this
     norm_adv: bool = True  # standardise the advantages of each minibatch
-    ent_coef: float = 0.005  # weight of the entropy bonus
+    ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss; 0 leaves the critic untrained
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
 
@@ -965,8 +965,8 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(
-        total_timesteps=1_000_000, num_steps=128, learning_rate=1e-3, gamma=0.99, ent_coef=0.0,
-        num_minibatches=8, update_epochs=10,
+        total_timesteps=1_000_000, num_steps=128, learning_rate=1e-3, gamma=0.99, gae_lambda=0.97,
+        num_minibatches=8, update_epochs=10, ent_coef=0.0,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
