@@ -340,8 +340,16 @@ def take_sync_time() -> float:
     return seconds
 
 
+def all_reduce(x: Tensor, **group: Any) -> None:
+    """On a CPU, poll for a moment before sleeping: waking up can take several times as long as the exchange."""
+    work, deadline = dist.all_reduce(x, async_op=True, **group), time.perf_counter() + 0.02
+    while x.is_cpu and sys.platform != "win32" and not work.is_completed() and time.perf_counter() < deadline:
+        os.sched_yield()
+    work.wait()
+
+
 def all_sum(x: Tensor) -> Tensor:
-    communicate(dist.all_reduce, x)
+    communicate(all_reduce, x)
     return x
 
 

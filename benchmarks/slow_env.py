@@ -15,7 +15,7 @@ class SometimesSlow(CartPoleEnv):
 
     def step(self, action: Any) -> Any:
         if self.is_slow:
-            time.sleep(0.002)
+            time.sleep(0.01)
         return super().step(action)
 
 

@@ -106,7 +106,7 @@ def ranks(args: argparse.Namespace) -> None:
 
 
 def stragglers(args: argparse.Namespace) -> None:
-    flags = "--env-id slow_env:SometimesSlow-v0 --num-envs 8 --num-steps 64 --total-timesteps 5e4 --eval-episodes 0"
+    flags = "--env-id slow_env:SometimesSlow-v0 --num-envs 8 --num-steps 64 --total-timesteps 3e4 --eval-episodes 0"
     results: dict[float, Results] = {1: [], 0.5: []}
     for seed in 1, 2, 3:
         for share, runs in results.items():
