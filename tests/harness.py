@@ -150,10 +150,10 @@ class Script:
         assert job.wait() == code, f"{self.path.name} exited with {job.process.exitcode}:\n{job.output}"
         return job
 
-    def train(self, *flags, folder=None):
+    def train(self, *flags, folder=None, prepare=None):
         """Train to the end in a new process."""
         folder = Folder(folder or tempfile.mkdtemp(prefix="run-", dir="."))
-        folder.output = self.run(*flags, "--run-dir", folder.path).output
+        folder.output = self.run(*flags, "--run-dir", folder.path, prepare=prepare).output
         return folder
 
     def args(self, *flags):

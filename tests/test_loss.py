@@ -1,5 +1,7 @@
 """The clipped loss, the update around it, and the devices that they run on."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -140,9 +142,17 @@ def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs,
     script.run("--eval-only --no-cuda --eval-episodes 1 --run-dir", gpu.path)
 
 
+def ignore_rounding_in_adam():
+    """As PPG's auxiliary phase starts, the KL's gradient is rounding error, which eps=1e-8 scales up to a real step."""
+    torch.optim.Adam.__init__ = functools.partialmethod(torch.optim.Adam.__init__, eps=1e-5)
+
+
 @pytest.mark.slow
 def test_compiling_gives_the_same_losses_and_an_ordinary_checkpoint(script):
-    plain, compiled = script.train(script.small()), script.train(script.small(), "--compile")
-    for tag in "losses/policy_loss", "losses/value_loss", "losses/entropy", "losses/grad_norm":
+    plain, compiled = (
+        script.train(script.small(), flag, prepare=ignore_rounding_in_adam) for flag in ("", "--compile")
+    )
+    auxiliary = ["losses/aux/aux_value_loss", "losses/aux/real_value_loss"] * (script.path.stem == "ppg")
+    for tag in "losses/policy_loss", "losses/value_loss", "losses/entropy", "losses/grad_norm", *auxiliary:
         assert compiled.chart(tag) == pytest.approx(plain.chart(tag), rel=1e-3, abs=1e-5)
     assert script.train("--no-compile --total-timesteps 200", folder=compiled.path).step() >= 200
