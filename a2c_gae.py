@@ -1202,10 +1202,12 @@ def loss_means(weights: Tensor, **terms: Tensor) -> dict[str, Tensor]:
 
 
 def value_metrics(values: Tensor, returns: Tensor, valid: Tensor) -> dict[str, float]:
-    sums = (powers(torch.stack([values, returns, returns - values])) * valid).sum((2, 3))
-    (count, _, _), (value_mean, _, _), (_, spread, error) = torch.stack(moments(sums)).tolist()
+    rows = torch.stack([values, returns, returns - values])[:, valid].double()
+    if not rows.numel():
+        return {}
+    (_, spread, error), (value_mean, _, _) = (x.tolist() for x in torch.std_mean(rows, 1, correction=0))
     explained = {"losses/explained_variance": 1 - (error / spread) ** 2} if spread > 1e-5 else {}
-    return {"rollout/value_mean": value_mean} | explained if count else {}
+    return {"rollout/value_mean": value_mean} | explained
 
 
 def log_histograms(run: Run, rollout: Rollout, batch: Batch) -> None:
