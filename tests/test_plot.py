@@ -59,6 +59,16 @@ def test_a_seed_continued_on_several_ranks_stays_in_its_group():
     assert [len(group.runs) for group in plot.group_runs(read_runs([Path("runs")]))] == [2, 1]
 
 
+def test_runs_of_an_edited_script_are_not_averaged_in_silence(monkeypatch, capsys):
+    for name in "abc":
+        make_run(name, [1])
+    Path("runs/a/ppo.py").write_bytes(b"clip = 1\n")
+    Path("runs/b/ppo.py").write_bytes(b"clip = 1\r\n")
+    assert "versions" not in main(monkeypatch, capsys, "runs")
+    Path("runs/c/ppo.py").write_bytes(b"clip = 2\n")
+    assert "mixes 2 versions of the script" in main(monkeypatch, capsys, "runs")
+
+
 def test_curves_are_trailing_means():
     make_run("a", [0, 2, 4, 12])
     xs, ys = plot.curve(read_runs([Path("runs")])[0], "global_step", 2)

@@ -48,10 +48,12 @@ class Group:
     def notes(self) -> list[str]:
         counted, empty = self.counted, sum(not len(run.episodes) for run in self.runs)
         left_out, seeds = len(self.runs) - len(counted) - empty, [run.settings.get("seed") for run in counted]
+        versions = len({run.source for run in counted if run.source})
         notes = {
             "unfinished": bool(counted) and not counted[0].is_finished,
             "one seed, so no interval": len(counted) == 1,
             "a seed is repeated": len(set(seeds)) < len(seeds),
+            f"mixes {versions} versions of the script": versions > 1,
             f"{left_out} unfinished, not counted": left_out > 0,
             f"{empty} with no episode": empty > 0,
         }

@@ -26,6 +26,7 @@ class Run:
     settings: dict[str, Any]
     episodes: pd.DataFrame
     is_finished: bool
+    source: str = ""  # of the script that started it, if the folder still has that
 
 
 def read_runs(paths: Iterable[Path]) -> list[Run]:
@@ -60,7 +61,12 @@ def read_run(folder: Path) -> Run:
     is_finished = (folder / "summary.json").exists()
     path = folder / "episodes.csv"
     episodes = read_episodes(path, is_finished) if path.exists() else pd.DataFrame(columns=COLUMNS, dtype=float)
-    return Run(folder, settings, episodes, is_finished)
+    return Run(folder, settings, episodes, is_finished, read_source(folder))
+
+
+def read_source(folder: Path) -> str:
+    scripts = [path for path in folder.glob("*.py") if path.is_file()]
+    return scripts[0].read_text("utf-8-sig", errors="replace") if len(scripts) == 1 else ""
 
 
 def read_episodes(path: Path, is_finished: bool = True) -> pd.DataFrame:
