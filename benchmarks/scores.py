@@ -17,6 +17,7 @@ PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8
 PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
+RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
 COMMON = "--num-threads 1 --eval-episodes 0"
 
 # Each table's sweeps, by name, as arguments for tools/sweep.py.
@@ -27,6 +28,7 @@ TABLES = {
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
     "mujoco": {"ppo": f"{THREE} --grid env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5 -- ppo.py"},
+    "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
     "atari": {"breakout": "-- ppo.py --env-id BreakoutNoFrameskip-v4 --total-timesteps 1e6"},
     "ppg": {
         "cartpole": f"{THREE} --grid arch=dual,detach -- ppg.py",
@@ -52,8 +54,8 @@ def python(command: str) -> None:
 
 def train_on_two_ranks() -> None:
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    for seed in 1, 2, 3:
-        folder = f"runs/scores/mujoco/ranks/seed={seed}"
+    for seed in RANK_SEEDS.split():
+        folder = f"runs/scores/ranks/two/seed={seed}"
         python(f"{torchrun} ppo_multigpu.py --env-id HalfCheetah-v5 --seed {seed} --run-dir {folder} {COMMON}")
 
 
@@ -66,7 +68,7 @@ def main() -> None:
     for name in names:
         for sweep, arguments in TABLES[name].items():
             python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
-        if name == "mujoco":
+        if name == "ranks":
             train_on_two_ranks()
         command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{name}.png"
         table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
