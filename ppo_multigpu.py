@@ -1401,6 +1401,8 @@ class Logs:
         size = sum(map(len, itertools.islice(self.csv, 1 + run.progress["episodes"]))) if step else 0
         self.csv.truncate(size)
         self.csv.write(b"" if size else b"global_step,return,length,seconds\n")
+        if any(run.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
         self.board = stack.enter_context(SummaryWriter(run.folder, purge_step=step and step + 1, flush_secs=10))
         flags = textwrap.indent(json.dumps(stored_flags(run.args), indent=2), "    ")  # or it is read as Markdown
         self.board.add_text("hyperparameters", flags, step)

@@ -56,6 +56,20 @@ def test_a_second_interrupt_stops_at_once(script):
     assert job.wait(10) == -signal.SIGINT and Folder("run").step() == 0
 
 
+def test_continuing_within_a_second_keeps_the_charts(script, monkeypatch):
+    def train(budget, folder="run"):
+        flags = f"--env-id probes:Counter-v0 --total-timesteps {budget} --run-dir {folder}"
+        script.module.train(script.args(flags))
+
+    train(64, "warm-up")
+    # TensorBoard numbers a process's files without padding, so the 10th sorts before the 9th.
+    monkeypatch.setattr("tensorboard.summary.writer.event_file_writer._global_uid._value", 9)
+    time.sleep(1 - time.time() % 1)
+    train(64)
+    train(128)
+    assert has_clean_logs(Folder("run"))
+
+
 def test_everything_continues(script):
     flags = "--env-id probes:Sign-v0 --num-envs 16 --learning-rate 3e-3 --total-timesteps 20000 --run-dir run"
     job, run = script.start(script.small(), flags), Folder("run")
