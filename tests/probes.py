@@ -1,5 +1,6 @@
 """Tiny environments with known answers. Use them as `--env-id probes:Chain-v0`."""
 
+import json
 import os
 import time
 
@@ -281,7 +282,29 @@ class Random(Probe):
         return self.np_random.normal(), bool(self.np_random.random() < self.end)
 
 
-for probe in Probe.__subclasses__():
+class Playback(Random):
+    """Shows `observations`, a JSON text, in episodes of four steps, and keeps the actions that it gets."""
+
+    def __init__(self, observations, **spaces):
+        super().__init__(**spaces)
+        self.observations = self.observation_space.from_jsonable(json.loads(observations))
+        self.shown, self.actions = 0, []
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.shown *= seed is None  # a seeded reset only prepares the environment
+        return result
+
+    def observe(self):
+        self.shown += 1
+        return self.observations[(self.shown - 1) % len(self.observations)]
+
+    def outcome(self, action):
+        self.actions.append(action)
+        return 0, self.t == 4
+
+
+for probe in [*Probe.__subclasses__(), Playback]:
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
 gym.register("BlindCartPole-v0", BlindCartPole, max_episode_steps=500)
 gym.register("Staircase-v0", vector_entry_point=Staircase)
