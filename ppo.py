@@ -12,14 +12,500 @@ then take several epochs of gradient steps that make the better ones likelier, b
     python ppo.py --env-id HalfCheetah-v5 --run-dir runs/cheetah  # run it again to continue
     python ppo.py --run-dir runs/cheetah --eval-only --capture-video
 
-Sections: Flags, Algorithm (the whole method), Rollout, Network, Environments, Set-up, Run folder,
-Logs, Evaluation. Shapes: T steps of N environments, time first.
+The method is all above the line `==== Plumbing`: Flags, Network, Rollout, Algorithm. The names that it
+takes from below are listed at that line. Shapes: T steps of N environments, time first.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictionary
+
+# ---- Flags -----------------------------------------------------------------------------------------------------------
+#
+# A flag is one line, whose comment is its help. A number must be 0 or more, a `Count` 1 or more, and a `Fraction`
+# from 0 to 1. Only a `Free` flag may change when a run continues: any other would make it another experiment.
+
+
+@dataclass
+class Args:
+    """Train PPO. The defaults shown are the `discrete` preset's; a flag that you give always wins."""
+
+    env_id: str = "CartPole-v1"  # a Gymnasium id, module:Id, or an EnvPool id
+    env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
+    preset: Literal["discrete", "continuous", "atari", "procgen"] | None = None  # None: by environment
+    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # auto: native, else sync
+    seed: int = 1  # the root of every random stream
+    total_timesteps: Free[Steps] = 200_000  # transitions to train on, over all environments
+
+    num_envs: Count = 16  # environments stepped together
+    num_steps: Count = 64  # steps per environment in a rollout
+    learning_rate: float = 2e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    gamma: Fraction = 0.999  # discount
+    gae_lambda: Fraction = 0.98  # 0 gives one-step TD advantages, 1 gives n-step returns
+    num_minibatches: Count = 4  # gradient steps per epoch
+    update_epochs: Count = 4  # passes over each rollout
+    clip_coef: float = 0.2  # how far the probability ratio may usefully move from 1
+    clip_vloss: bool = False  # clip the value's movement by --clip-coef too
+    target_kl: float | None = None  # end an update after an epoch whose mean KL is above this
+    norm_adv: bool = True  # standardise the advantages of each minibatch
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss; 0 leaves the critic untrained
+    max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
+
+    encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
+    hidden_size: Count | None = None  # None: 64 in MLPs; 128, 512 and 256 after the three CNNs
+    lstm_size: int = 0  # 0 means no memory
+    init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
+    norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    clip_reward: bool = False  # learn from the sign of the reward
+    episodic_life: bool = False  # learn as if a drop in info["lives"] ended the episode
+
+    exp_name: str = Path(__file__).stem  # part of the default folder's name
+    run_dir: Free[str | None] = None  # continues the run found there; None: a new folder under runs/
+    init_from: str | None = None  # start from the weights in this run folder
+    checkpoint_interval: Free[float] = 60.0  # seconds between checkpoints; 0 means every iteration
+    log_interval: Free[Interval] = 1000  # least steps between chart points, which average over the gap
+    eval_episodes: Free[int] = 10  # episodes in the final evaluation; 0 skips it
+    eval_greedy: Free[bool] = False  # evaluate the likeliest action instead of a sampled one
+    eval_max_steps: Free[Steps] = 27_000  # cap on an evaluation episode
+    eval_only: bool = False  # evaluate --run-dir without training
+    capture_video: Free[bool] = False  # film an evaluation episode after each quarter of the run
+    track: Free[bool] = False  # log to Weights & Biases too
+    wandb_project_name: Free[str] = "onefile-rl"  # the W&B project
+    wandb_entity: Free[str | None] = None  # the W&B team
+    cuda: Free[bool] = True  # use a GPU if there is one
+    torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
+    num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
+    compile: Free[bool] = False  # torch.compile the loss
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "discrete": {},
+    "continuous": dict(
+        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.993, gae_lambda=0.97,
+        num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.7,
+    ),
+    "atari": dict(
+        total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
+        num_minibatches=4, update_epochs=4, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
+        norm_obs=False, norm_reward=False, clip_reward=True, episodic_life=True,
+    ),
+    "procgen": dict(
+        total_timesteps=25_000_000, num_envs=64, num_steps=256, learning_rate=5e-4, gamma=0.999, gae_lambda=0.95,
+        num_minibatches=8, update_epochs=3, clip_vloss=True, ent_coef=0.01, anneal_lr=False,
+        norm_obs=False, encoder="impala",
+    ),
+}  # fmt: skip
+
+WRAPPERS: list[Callable[[gym.Env], gym.Wrapper]] = []  # yours go here; they apply in training and evaluation
+INFO_KEYS: list[str] = []  # numbers from each step's `info` to keep in the rollout, such as "cost"
+
+
+def check_flags(args: Args) -> None:
+    """Refuse flags that do not go together."""
+    if args.num_minibatches > (most := args.num_envs * (1 if args.lstm_size else args.num_steps)):
+        limit = "--num-envs, with an LSTM" if args.lstm_size else "--num-envs x --num-steps"
+        raise UsageError(f"--num-minibatches cannot be more than {limit}: use {most} or fewer")
+
+
+def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[str]:
+    """Warnings about flags that run without an error and learn badly."""
+    value_loss = metrics.get("losses/value_loss", 0)
+    if (agent.memory or agent.encoder.has_cnn) and args.vf_coef * value_loss > 100:
+        yield "the value loss swamps the policy's in their shared layers: use --norm-reward or lower --vf-coef"
+    if args.clip_vloss and math.sqrt(2 * value_loss) > 30 * args.clip_coef:
+        yield "the value clip is far below the scale of the returns: use --no-clip-vloss or --norm-reward"
+
+
+# ---- Network ---------------------------------------------------------------------------------------------------------
+
+
+class Agent(nn.Module):
+    """Observation -> encoder -> memory, if any -> features -> actor and critic.
+
+    The encoder only standardises vectors, so actor and critic share no weight unless there is a CNN or memory.
+    Whatever you add to this module is optimised, clipped and saved.
+    """
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
+        super().__init__()
+        self.encoder = Encoder(observation_space, args)
+        self.actions = Actions(action_space)
+        self.head = GaussianHead(self.actions, args) if self.actions.is_box else CategoricalHead(self.actions)
+        self.memory = Memory(self.encoder.size + self.actions.size, args.lstm_size) if args.lstm_size else None
+
+        inputs = args.lstm_size or self.encoder.size
+        hidden = [args.hidden_size or 64] * 2 if self.encoder.has_vectors else []  # a CNN is deep enough
+        widths = [inputs, *hidden]
+        self.actor = make_mlp(widths)
+        self.critic = make_mlp(widths)
+        self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
+        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
+        self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
+
+    def values(self, features: Tensor) -> Data:
+        """The critic's outputs by name, from the features that `forward` gives. The rollout records each."""
+        return {"value": self.value_layer(self.critic(features)).squeeze(-1)}
+
+    def forward(self, step: Data) -> tuple[Policy, Tensor, Data]:
+        """The policy and the features, of one step [N, ...] or of many [T, N, ...]; after one, the next state too."""
+        features, state = self.encoder(step["obs"]), step["state"]
+        if self.memory:
+            last_action = self.actions.features(step["last_action"]) * ~step["start"].unsqueeze(-1)
+            features, state = self.memory(torch.cat([features, last_action], -1), step["start"], state)
+        return self.head(self.policy_layer(self.actor(features))), features, state
+
+    def initial_state(self, num_envs: int) -> Data:
+        return self.memory.initial_state(num_envs) if self.memory else {}
+
+
+def make_mlp(widths: list[int]) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.extend([init(nn.Linear(inputs, outputs)), nn.Tanh()])
+    return layers
+
+
+class Memory(nn.Module):
+    """An LSTM that forgets where an episode starts. Only this class looks inside its state."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.cell = init(nn.LSTMCell(inputs, size), gain=1.0)
+
+    def initial_state(self, num_envs: int) -> Data:
+        zeros = self.cell.weight_hh.new_zeros(num_envs, self.size)
+        return {"hidden": zeros, "cell": zeros}
+
+    def step(self, x: Tensor, start: Tensor, state: Data) -> tuple[Tensor, Data]:
+        keep = ~start.unsqueeze(-1)
+        hidden, cell = self.cell(x, (state["hidden"] * keep, state["cell"] * keep))
+        return hidden, {"hidden": hidden, "cell": cell}
+
+    def replay(self, xs: Tensor, starts: Tensor, state: Data) -> Tensor:
+        if isinstance(self.cell, nn.LSTMCell):  # the loop below, ten times as fast; remove this if you change `step`
+            return replay_lstm(self.cell, xs, starts, state["hidden"], state["cell"])
+        outputs = []
+        for x, start in zip(xs, starts, strict=True):
+            output, state = self.step(x, start, state)
+            outputs.append(output)
+        return torch.stack(outputs)
+
+    def forward(self, x: Tensor, start: Tensor, state: Data) -> tuple[Tensor, Data]:
+        """Take one step [N, ...], or replay many [T, N, ...] from the state that was recorded at the first."""
+        if start.ndim == 1:
+            return self.step(x, start, state)
+        return self.replay(x, start, tree_map(lambda recorded: recorded[0], state)), {}
+
+
+class CategoricalHead(nn.Module):
+    """Turns `size` numbers into the policy for Discrete, MultiDiscrete or MultiBinary actions."""
+
+    def __init__(self, actions: Actions) -> None:
+        super().__init__()
+        self.size, self.shape = actions.size, (len(actions.counts), max(actions.counts))
+        exists = torch.arange(self.shape[1]) < torch.tensor(actions.counts).unsqueeze(-1)
+        self.padding = nn.Buffer(torch.where(exists, 0.0, -1e9), persistent=False)  # for choices with fewer options
+
+    def forward(self, outputs: Tensor) -> Categorical:
+        logits = outputs.view(outputs.shape[:-1] + self.shape) + self.padding
+        return Categorical(logits.log_softmax(-1))
+
+
+class Categorical(NamedTuple):
+    """K independent choices. An action is their indices [..., K]."""
+
+    log_probs: Tensor  # [..., K, options]
+
+    def sample(self) -> Tensor:
+        noise = torch.empty_like(self.log_probs).exponential_().log()
+        return (self.log_probs - noise).argmax(-1)  # the Gumbel-max way to draw from a softmax
+
+    @property
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, action.unsqueeze(-1)).sum((-2, -1))
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+
+
+class GaussianHead(nn.Module):
+    """Turns `size` numbers into the policy for Box actions. Its deviation is learned, and the same in every state."""
+
+    def __init__(self, actions: Actions, args: Args) -> None:
+        super().__init__()
+        self.size = actions.size
+        self.log_std = nn.Parameter(torch.full((actions.size,), float(args.init_log_std)))
+
+    def forward(self, outputs: Tensor) -> Gaussian:
+        return Gaussian(outputs, self.log_std)
+
+
+class Gaussian(NamedTuple):
+    """D independent normals. An action is [..., D]; `Envs` stretches -1 to 1 over the Box, and clips the rest."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    def sample(self) -> Tensor:
+        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        z = (action - self.mean) / self.log_std.exp()
+        return (-0.5 * z.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).expand(self.mean.shape[:-1])
+
+
+Policy = Categorical | Gaussian  # or any of torch.distributions
+
+
+# ---- Rollout ---------------------------------------------------------------------------------------------------------
+#
+# The step that ends an episode leads to its true final observation, and the step after it only resets the
+# environment. Reset steps stay in the tensors, with `valid` false, and get no weight anywhere.
+#
+#   obs          last    final    first of the next episode
+#   terminated   True    False    False                       (or truncated, at a time limit)
+#   valid        True    False    True
+#   start        False   False    True
+
+
+def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data, Data]:
+    """Act for T steps. Returns the rollout, and the state to go on from.
+
+    [T + 1, N, ...]  obs, start, last_action, state, value; the last row is to bootstrap from
+    [T, N, ...]      action, log_prob, reward, terminated, truncated, valid
+
+    Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
+    """
+    steps = []
+    with torch.inference_mode():
+        for _ in range(num_steps):
+            step: Data = envs.observe() | {"state": state}
+            policy, step["features"], state = agent(step)
+            step["action"] = policy.sample()
+            step["log_prob"] = policy.log_prob(step["action"])
+            steps.append(step | envs.step(step["action"]))
+        last_step: Data = envs.observe() | {"state": state}
+        _, last_step["features"], _ = agent(last_step)
+    rollout = stack([*steps, last_step])
+    values = agent.values(rollout.pop("features"))  # acting needs no values, so the critic sees all steps at once
+    return rollout | tree_map(Tensor.detach, values), state
+
+
+def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
+    """The rewards [T, N] that are learned from. Call it once a rollout, as the scaler learns from each call."""
+    rewards = rollout["reward"].sign() if args.clip_reward else rollout["reward"]
+    return agent.reward_scaler(rewards, rollout) if args.norm_reward else rewards
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the running deviation of their discounted sum."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.running_sum = torch.tensor(0.0)  # not saved: a continued run starts new episodes
+        self.statistics = Statistics(1)
+
+    def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
+        running_sum, sums = self.running_sum, []
+        for reward, decay in zip(rewards, self.gamma * ~rollout["start"][:-1], strict=True):
+            running_sum = reward + decay * running_sum
+            sums.append(running_sum)
+        self.running_sum = running_sum
+        self.statistics.observe(torch.stack(sums)[rollout["valid"]])
+        return (rewards / self.statistics.std).clamp(-10, 10)
+
+
+# ---- Algorithm -------------------------------------------------------------------------------------------------------
+
+
+def compute_gae(
+    rewards: Tensor, values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, gae_lambda: float
+) -> Tensor:
+    """Generalised advantage estimates [T, N]. `values` is [T + 1, N]; the other tensors are [T, N]."""
+    # A time limit is not the end of the task, so only termination stops the bootstrap.
+    td_errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
+    decays = gamma * gae_lambda * ~(terminated | truncated)
+    advantage, advantages = torch.zeros_like(values[0]), []
+    for td_error, decay in zip(reversed(td_errors), reversed(decays), strict=True):
+        advantage = td_error + decay * advantage
+        advantages.append(advantage)
+    return torch.stack(advantages[::-1])
+
+
+def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
+    """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
+    batch = tree_map(lambda x: x[: len(rewards)], rollout)
+    batch["advantage"] = compute_gae(
+        rewards, rollout["value"], rollout["terminated"], rollout["truncated"], args.gamma, args.gae_lambda
+    )
+    batch["return"] = batch["value"] + batch["advantage"]
+    return batch
+
+
+def minibatches(batch: Data, args: Args) -> Iterator[Data]:
+    """One shuffled epoch: of single steps [B, ...], or of whole trajectories [T, B, ...] for an LSTM."""
+    if not args.lstm_size:
+        batch = tree_map(lambda x: x.flatten(0, 1), batch)
+    valid = batch["valid"].cpu()
+    axis = valid.ndim - 1
+    for indices in torch.randperm(valid.shape[axis]).tensor_split(args.num_minibatches):
+        if valid[..., indices].any():  # with nothing to learn from, Adam's momentum would still move the weights
+            yield select(batch, axis, indices)
+
+
+def standardize(x: Tensor, valid: Tensor) -> Tensor:
+    """To a mean of 0 and a deviation of 1 over the valid entries, unless there is only one."""
+    kept = (x * valid).double()
+    count, total, squares = valid.sum(), kept.sum(), kept.square().sum()
+    mean = total / count
+    variance = squares / count - mean.square()
+    return torch.where(count > 1, (x - mean) / variance.clamp(min=1e-12).sqrt(), x)
+
+
+def ppo_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
+    """The loss of each step, and other numbers of each to chart. `gradient_step` averages over the valid ones."""
+    policy, features, _ = agent(batch)
+    value = agent.values(features)["value"]  # batch["value"] and batch["log_prob"] are the rollout's old ones
+
+    # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
+    log_ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]) * batch["valid"]
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
+    policy_loss = -torch.min(ratio * batch["advantage"], clipped_ratio * batch["advantage"])
+
+    value_loss = 0.5 * (value - batch["return"]).square()
+    if args.clip_vloss:
+        clipped_value = batch["value"] + (value - batch["value"]).clamp(-args.clip_coef, args.clip_coef)
+        value_loss = torch.max(value_loss, 0.5 * (clipped_value - batch["return"]).square())
+
+    entropy = policy.entropy()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    charted = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
+    charted |= dict(old_approx_kl=-log_ratio, approx_kl=ratio - 1 - log_ratio, clipfrac=ratio != clipped_ratio)
+    return loss, charted
+
+
+def gradient_step(
+    loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
+) -> Data:
+    """Descend the mean loss of the valid steps. Returns what to chart, with the `weight` of each step in its mean."""
+    loss, charted = loss_function(agent, batch, args)
+    weights = batch["valid"] / batch["valid"].sum()
+    optimizer.zero_grad()
+    (weights * loss).sum().backward()
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    grad_norm = nn.utils.clip_grad_norm_(parameters, args.max_grad_norm or math.inf, foreach=True)
+    optimizer.step()
+    return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
+
+
+def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args) -> dict[str, float]:
+    """Train on one rollout. Returns the charted losses, averaged over the gradient steps."""
+    loss_function = torch.compile(ppo_loss) if args.compile else ppo_loss
+    history = []
+    for _ in range(args.update_epochs):
+        epoch = []
+        for minibatch in minibatches(batch, args):
+            check_signals()
+            if args.norm_adv:
+                minibatch["advantage"] = standardize(minibatch["advantage"], minibatch["valid"])
+            epoch.append(gradient_step(loss_function, agent, optimizer, minibatch, args))
+        history += epoch
+        if args.target_kl is not None and mean_losses(epoch).get("losses/approx_kl", 0) > args.target_kl:
+            break
+    return mean_losses(history)
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
+    agent = make_agent(args)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    checkpoint = Checkpoint(args, agent, optimizer=optimizer)  # whatever is named here is restored, and later saved
+    if args.eval_only:
+        return evaluate(checkpoint)
+
+    with start_run(checkpoint) as run:
+        state = agent.initial_state(run.envs.num_envs)
+        while run.global_step < args.total_timesteps:
+            remaining = 1 - run.global_step / args.total_timesteps
+            learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1)
+            optimizer.param_groups[0]["lr"] = learning_rate
+            metrics: dict[str, Any] = {"charts/learning_rate": learning_rate}
+
+            with run.timed("time/rollout"):
+                rollout, state = collect(agent, run.envs, state, args.num_steps)
+            with run.timed("time/update"):
+                rewards = learning_rewards(agent, rollout, args)
+                batch = make_batch(rollout, rewards, args)
+                metrics |= update(agent, optimizer, batch, args)
+                update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
+
+            metrics |= value_metrics(batch)
+            run.warn(diagnose(agent, metrics, args))
+            run.record(rollout, metrics)
+        return run.finish()
+
+
+# ==== Plumbing ========================================================================================================
+#
+# The same in all the scripts; tools/sync.py brings a copy's up to date. The method may use its imports, and:
+#
+# Flags     Count, Fraction, Range, Free   see Args; also Json, and Steps and Interval, which accept 1e6
+#           UsageError                     a mistake in the flags: its message is printed, and nothing is written
+# Data      tree_map(f, data, ...)         f of every tensor; select(data, axis, indices) is index_select of each
+#           stack(steps)                   each entry along a new first axis, over the steps that have it
+# Layers    init(layer, gain)              orthogonal weights and zero biases
+#           Encoder(space, args)           step["obs"] -> [..., .size]: images through a CNN (.has_cnn; IMPALA's has
+#                                          Residual blocks), the rest flattened (.has_vectors); with Normalizers
+#           Actions(space)                 .is_box, or the .counts of options; .features(action) is [..., .size]
+#           replay_lstm(cell, ...)         an LSTMCell's outputs over a sequence, its state zeroed at each start
+#           Statistics(size)               the .mean and .std of all that you have given to .observe(x)
+#           Normalizer(size)               standardises its input, by statistics that only this call moves:
+#           update_normalizers(...)        each one that the agent or an Encoder calls sees its valid inputs
+# Set-up    make_agent(args)               checks the flags, seeds the process, and builds `Agent` on its device
+#           Checkpoint(args, agent, ...)   the agent and anything else with a state_dict, restored from --run-dir
+#           evaluate(checkpoint)           what --eval-only does
+#           check_room(agent, args, n)     refuses to start if n rollouts would not fit in the machine
+# Run       start_run(checkpoint)          opens the environments and the run folder, and gives `run`:
+#           .envs                          an Envs: see `collect` for .observe() and .step(); .vector is Gymnasium's
+#           .record(rollout, metrics)      ends an iteration: advances .global_step, charts, and saves when due
+#           .progress                      saved too: "iteration", "recent_returns", and plain values that you add
+#           .timed, .warn, .show, .finish  chart a block's time; print each message once; label the bar; wind up
+#           check_signals()                a safe place to save and exit, if a signal has come (see SIGNALS)
+#           mean_losses, value_metrics     gradient steps' results as losses/NAME; the critic's mean and its fit
+#           ranks                          the processes that share the run; the statistics above cover them all
+
+# ruff: noqa: E402, F811
 import copy
 import ctypes
+import gc
 import importlib
 import importlib.metadata
 import io
@@ -38,12 +524,13 @@ import textwrap
 import time
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -57,11 +544,19 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-__all__ = ["Args", "parse_args", "train"]
+__all__ = ["WRAPPERS", "Args", "UsageError", "parse_args", "train"]
 
-Array = np.ndarray
+# ---- Reading the flags -----------------------------------------------------------------------------------------------
 
-# ---- Flags -----------------------------------------------------------------------------------------------------------
+
+class UsageError(Exception):
+    """A mistake in the request, found before training. The message names the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = 0
+    high: float = math.inf
 
 
 def flag_format(name: str, parse: Callable[[str], Any], kind: type) -> Any:
@@ -71,489 +566,117 @@ def flag_format(name: str, parse: Callable[[str], Any], kind: type) -> Any:
     )
 
 
-Steps = Annotated[int, flag_format("STEPS", lambda text: int(float(text) // 1), int)]  # accepts 1e6
+Kind = TypeVar("Kind")
+Free = Annotated[Kind, "free"]
+Count = Annotated[int, Range(1)]
+Fraction = Annotated[float, Range(0, 1)]
+Interval = Annotated[int, flag_format("STEPS", lambda text: int(float(text) // 1), int)]
+Steps = Annotated[Interval, Range(1)]
 Json = Annotated[dict[str, Any], flag_format("JSON", json.loads, dict)]
 
 
-@dataclass
-class Args:
-    """Train PPO. The defaults shown are the `discrete` preset's; a flag that you give always wins."""
+def flag_marks() -> dict[str, list[Any]]:
+    """All that is nested in each flag's type, such as its Range."""
 
-    env_id: str = "CartPole-v1"  # a Gymnasium id, module:Id, or an EnvPool id
-    env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
-    preset: Literal["discrete", "continuous", "atari", "procgen"] | None = None  # None: by environment
-    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # auto: native, else sync
-    seed: int = 1  # the root of every random stream
-    total_timesteps: Steps = 200_000  # transitions to train on, over all environments
+    def nested(hint: Any) -> list[Any]:
+        return [each for part in get_args(hint) for each in (part, *nested(part))]
 
-    num_envs: int = 16  # environments stepped together
-    num_steps: int = 64  # steps per environment in a rollout
-    learning_rate: float = 2e-3  # Adam's step size
-    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
-    gamma: float = 0.999  # discount
-    gae_lambda: float = 0.98  # 0 gives one-step TD advantages, 1 gives n-step returns
-    num_minibatches: int = 4  # gradient steps per epoch
-    update_epochs: int = 4  # passes over each rollout
-    clip_coef: float = 0.2  # how far the probability ratio may usefully move from 1
-    clip_vloss: bool = False  # clip the value's movement by --clip-coef too
-    target_kl: float | None = None  # end an update after an epoch whose mean KL is above this
-    norm_adv: bool = True  # standardise the advantages of each minibatch
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss; 0 leaves the critic untrained
-    max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
-
-    encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
-    hidden_size: int | None = None  # None: 64 in MLPs; 128, 512 and 256 after the three CNNs
-    lstm_size: int = 0  # 0 means no memory
-    init_log_std: float = -1.0  # initial exploration noise for Box actions, which span -1 to 1
-    norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
-    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
-    clip_reward: bool = False  # learn from the sign of the reward
-    episodic_life: bool = False  # learn as if a drop in info["lives"] ended the episode
-
-    exp_name: str = Path(__file__).stem  # part of the default folder's name
-    run_dir: str | None = None  # continues the run found there; None: a new folder under runs/
-    init_from: str | None = None  # start from the weights in this run folder
-    checkpoint_interval: float = 60.0  # seconds between checkpoints; 0 means every iteration
-    log_interval: Steps = 1000  # least steps between chart points, which average over the gap
-    eval_episodes: int = 10  # episodes in the final evaluation; 0 skips it
-    eval_greedy: bool = False  # evaluate the likeliest action instead of a sampled one
-    eval_max_steps: Steps = 27_000  # cap on an evaluation episode
-    eval_only: bool = False  # evaluate --run-dir without training
-    capture_video: bool = False  # film an evaluation episode after each quarter of the run
-    track: bool = False  # log to Weights & Biases too
-    wandb_project_name: str = "onefile-rl"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team
-    cuda: bool = True  # use a GPU if there is one
-    torch_deterministic: bool = True  # ask cuDNN for repeatable results
-    num_threads: int | None = None  # None: 1 for small networks, else this process's share of the cores
-    compile: bool = False  # torch.compile the loss
+    return {name: nested(hint) for name, hint in get_type_hints(Args, include_extras=True).items()}
 
 
-# ---- Algorithm -------------------------------------------------------------------------------------------------------
-#
-# The step that ends an episode returns its true final observation, and the step after it only resets
-# the environment. Reset steps stay in the tensors, with `valid` false, and get no weight anywhere.
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Read the flags. Their defaults come from the run being continued, or else from the preset."""
+    args = tyro.cli(Args, args=argv)
+    ranks.connect(args)
+    if stored := share_checkpoint(args.run_dir):
+        defaults = {name: value for name, value in stored["args"].items() if name in vars(args)}
+        if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
+            defaults["eval_episodes"] = Args.eval_episodes
+    else:
+        with ranks.together():
+            preset = args.preset or choose_preset(args)
+        defaults = PRESETS[preset] | {"preset": preset}
+    return tyro.cli(Args, args=argv, default=Args(**defaults))
 
 
-class Batch(NamedTuple):
-    """Training data. Every tensor starts with [T, N], or with [B] once single steps are shuffled."""
-
-    obs: dict[str, Tensor]
-    memory: Tensor  # for an LSTM; empty without one
-    actions: Tensor
-    old_log_probs: Tensor  # as they were when the actions were taken
-    old_values: Tensor
-    advantages: Tensor
-    returns: Tensor  # the critic's targets
-    valid: Tensor
-
-    def map(self, function: Callable[..., Tensor], *extra: Any) -> Batch:
-        """Apply `function(tensor, *extra)` to every tensor."""
-        obs = {key: function(x, *extra) for key, x in self.obs.items()}
-        return Batch(obs, *(function(x, *extra) for x in self[1:]))
+def choose_preset(args: Args) -> str:
+    action_space, family = env_spaces(args)[1], env_family(args)
+    return family if family in PRESETS else "continuous" if isinstance(action_space, Box) else "discrete"
 
 
-def compute_gae(
-    rewards: Tensor, values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, gae_lambda: float
-) -> Tensor:
-    """Generalised advantage estimates [T, N]. `values` is [T + 1, N]; the other tensors are [T, N]."""
-    # A time limit is not the end of the task, so only termination stops the bootstrap.
-    td_errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
-    advantages, decay = list(td_errors), list(gamma * gae_lambda * ~(terminated | truncated))
-    for t in reversed(range(len(rewards) - 1)):
-        advantages[t].addcmul_(decay[t], advantages[t + 1])  # A[t] = td_errors[t] + decay[t] * A[t + 1]
-    return torch.stack(advantages)
+def check_ranges(args: Args) -> None:
+    for name, marks in flag_marks().items():
+        low, high = astuple(next((mark for mark in marks if isinstance(mark, Range)), Range()))
+        if isinstance(value := getattr(args, name), int | float) and not (low <= value <= high and value < math.inf):
+            allowed = f"finite and {low} or more" if high == math.inf else f"from {low} to {high}"
+            raise UsageError(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
 
 
-@torch.no_grad()
-def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    """Score a whole rollout in one pass, which is much cheaper than doing so while acting."""
-    log_probs = agent.head.log_prob(agent.policy(rollout.features[:-1]), rollout.actions)
-    values = agent.value(rollout.features)  # one row more than the actions, for the bootstrap
-    advantages = compute_gae(
-        rollout.rewards, values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
-    )
-    values, returns = values[:-1], values[:-1] + advantages
-    return Batch(rollout.obs, rollout.memory, rollout.actions, log_probs, values, advantages, returns, rollout.valid)
+# ---- Dictionaries of tensors -----------------------------------------------------------------------------------------
 
 
-def minibatches(batch: Batch, args: Args) -> Iterator[tuple[Batch, Tensor]]:
-    """One shuffled epoch. Each minibatch comes with the weights that average over its valid steps."""
-    if not args.lstm_size:  # an LSTM needs whole trajectories, so then only environments are shuffled
-        batch = batch.map(torch.flatten, 0, 1)
-    axis = batch.valid.ndim - 1  # of single steps, or of environments
-    parts = torch.randperm(batch.valid.shape[axis]).to(batch.valid.device).tensor_split(args.num_minibatches)
-    statistics = moments_by_part(batch.advantages, batch.valid, axis, parts)
-    for part, (count, mean, std) in zip(parts, statistics, strict=True):
-        if count == 0:  # even with no gradient, Adam's momentum would move the weights
-            continue
-        minibatch = batch.map(torch.index_select, axis, part)
-        if args.norm_adv and count > 1:
-            minibatch.advantages.sub_(mean).div_(std)  # it is a copy
-        yield minibatch, minibatch.valid / count
+def tree_map(function: Callable[..., Any], data: dict[str, Any], *others: dict[str, Any]) -> dict[str, Any]:
+    result = {}
+    for key, x in data.items():
+        xs = [other[key] for other in others]
+        result[key] = tree_map(function, x, *xs) if isinstance(x, dict) else function(x, *xs)
+    return result
 
 
-def ppo_loss(agent: Agent, batch: Batch, weights: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss to minimise, and what to log."""
-    features = agent(batch.obs, batch.memory, batch.valid)
-    policy, values = agent.policy(features), agent.value(features)
-
-    # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
-    log_ratio = (agent.head.log_prob(policy, batch.actions) - batch.old_log_probs) * batch.valid
-    ratio = log_ratio.exp()
-    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    # The more pessimistic of the two, so that moving the ratio past the clip gains nothing.
-    policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages)
-
-    value_loss = 0.5 * nn.functional.mse_loss(values, batch.returns, reduction="none")
-    if args.clip_vloss:
-        clipped_values = batch.old_values + (values - batch.old_values).clamp(-args.clip_coef, args.clip_coef)
-        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
-
-    entropy = agent.head.entropy(policy)
-    loss = (weights * (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy)).sum()
-    diagnostics = dict(old_approx_kl=-log_ratio, approx_kl=ratio - 1 - log_ratio, clipfrac=ratio != clipped_ratio)
-    return loss, loss_means(weights, policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, **diagnostics)
+def select(data: dict[str, Any], axis: int, indices: Tensor) -> dict[str, Any]:
+    indices = indices.to(data["valid"].device, non_blocking=True)
+    return tree_map(lambda x: x.index_select(axis, indices), data)
 
 
-def clip_and_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> Tensor:
-    """Apply the gradient. Returns its norm before clipping."""
-    check_signals()
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))  # clip_grad_norm_, in half the time
-    if max_grad_norm:
-        torch._foreach_mul_(grads, (max_grad_norm / norm).clamp_(max=1))
-    optimizer.step()
-    return norm
+def stack(steps: list[dict[str, Any]]) -> dict[str, Any]:
+    """Stack each of the first step's entries, over the steps that have it."""
+    result = {}
+    for key, first in steps[0].items():
+        rows = [step[key] for step in steps if key in step]
+        # On small tensors, torch.cat takes a quarter of the time of torch.stack.
+        result[key] = stack(rows) if isinstance(first, dict) else torch.cat(rows).view(len(rows), *first.shape)
+    return result
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
-    """Train on one rollout. Returns the losses, averaged over the gradient steps."""
-    loss_function = torch.compile(ppo_loss) if args.compile else ppo_loss
-    history = []
-    for _ in range(args.update_epochs):
-        epoch = []
-        for minibatch, weights in minibatches(batch, args):
-            loss, logged = loss_function(agent, minibatch, weights, args)
-            optimizer.zero_grad()
-            loss.backward()
-            logged["losses/grad_norm"] = clip_and_step(optimizer, args.max_grad_norm)
-            epoch.append(logged)
-        history += epoch
-        if args.target_kl is not None and average(epoch).get("losses/approx_kl", 0) > args.target_kl:
-            break
-    return average(history)
+def powers(x: Tensor) -> Tensor:
+    """[1, x, x²] along a new first axis. Their sums give the moments, and add up over batches and ranks."""
+    x = x.double()
+    return torch.stack([torch.ones_like(x), x, x * x])
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
-    agent = make_agent(args)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    run = Run(args, agent, optimizer=optimizer)  # whatever is named here is saved and restored
-    if args.eval_only:
-        return run.evaluate()
-
-    with run.start() as envs:
-        collector = Collector(envs, agent, args)
-        while run.global_step < args.total_timesteps:
-            remaining = 1 - run.global_step / args.total_timesteps
-            learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = learning_rate
-
-            with run.timed("time/rollout"):
-                rollout = collector.collect(run.global_step)
-            with run.timed("time/update"):
-                batch = make_batch(agent, rollout, args)
-                metrics = update(agent, optimizer, batch, args)
-                agent.update_statistics(batch.obs, batch.valid)  # only now: the update saw what acting saw
-
-            metrics |= value_metrics(batch.old_values, batch.returns, batch.valid)
-            run.record(rollout, metrics | {"charts/learning_rate": learning_rate})
-        return run.finish()
+def moments(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and standard deviation, from summed `powers`."""
+    count, (mean, mean_square) = sums[0], sums[1:] / sums[0].clamp(min=1)
+    return count, mean, ((mean_square - mean * mean).clamp(min=0) + 1e-12).sqrt()
 
 
-# ---- Rollout ---------------------------------------------------------------------------------------------------------
+def mean_losses(history: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Over the valid steps of each gradient step, then over those and the ranks, so that every rank sees the same."""
+    if not history:
+        return {}
+    names, weights = [name for name in history[0] if name != "weight"], torch.cat([x["weight"] for x in history], -1)
+    columns = [torch.cat([step[name].expand_as(step["weight"]) for step in history], -1) for name in names]
+    *sums, total = ranks.sum(torch.stack([*(x * weights for x in columns), weights]).flatten(1).sum(1)).tolist()
+    return {f"losses/{name}": x / total for name, x in zip(names, sums, strict=True)}
 
 
-class Episode(NamedTuple):
-    global_step: int
-    score: float  # the raw return
-    length: int
-    success: float  # info["is_success"], or NaN
+def value_metrics(batch: dict[str, Any]) -> dict[str, float]:
+    x = torch.stack([batch["value"], batch["return"], batch["return"] - batch["value"]])
+    sums = ranks.sum((powers(x) * batch["valid"]).sum((2, 3)))
+    (count, _, _), (value_mean, _, _), (_, spread, error) = torch.stack(moments(sums)).tolist()
+    explained = {"losses/explained_variance": 1 - (error / spread) ** 2} if spread > 1e-5 else {}
+    return {"rollout/value_mean": value_mean} | explained if count else {}
 
 
-class Rollout(NamedTuple):
-    """T steps of N environments. Tensors start with [T, N]; `obs` lasts only until the next rollout."""
+# ---- Stock layers ----------------------------------------------------------------------------------------------------
 
-    obs: dict[str, Tensor]
-    memory: Tensor  # what the agent brought to each step
-    features: Tensor  # [T + 1, N, F]: what actor and critic read; the last row is for the bootstrap
-    actions: Tensor
-    rewards: Tensor  # clipped or scaled for learning
-    terminated: Tensor
-    truncated: Tensor
-    valid: Tensor  # false on reset steps
-    episodes: list[Episode]  # those that ended
-    global_step: int  # at the end
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
-class Collector:
-    """Steps the environments, and carries unfinished episodes from one rollout to the next."""
-
-    def __init__(self, envs: VectorEnv, agent: Agent, args: Args) -> None:
-        self.envs, self.agent, self.args, self.device = envs, agent, args, next(agent.parameters()).device
-        self.obs, info = envs.reset()
-        self.lives, self.resetting = np.array(info.get("lives", 0)), np.zeros(envs.num_envs, bool)
-        self.score, self.length, self.discounted = np.zeros((3, envs.num_envs))
-        self.memory = torch.zeros(envs.num_envs, agent.memory_size, device=self.device)
-        self.buffer = {
-            key: torch.zeros(args.num_steps + 1, *x.shape, dtype=torch.tensor(x).dtype, pin_memory=self.memory.is_cuda)
-            for key, x in agent.encoder.arrays(self.obs).items()
-        }
-        # Views of the buffer, made once: at each step, making them would cost more than the copy.
-        self.arrays = {key: x.numpy() for key, x in self.buffer.items()}
-        self.rows = [{key: x[t] for key, x in self.buffer.items()} for t in range(args.num_steps + 1)]
-
-    def act(self, t: int, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Store the latest observation in row `t`, and sample with `noise`. Returns what `Agent.act` does."""
-        for key, x in self.agent.encoder.arrays(self.obs).items():
-            self.arrays[key][t] = x
-        obs = {key: x.to(self.device, non_blocking=True) for key, x in self.rows[t].items()}
-        return self.agent.act(obs, self.memory, noise)
-
-    def collect(self, global_step: int) -> Rollout:
-        shape = (self.args.num_steps, self.envs.num_envs)
-        rewards, successes = np.zeros(shape), np.full(shape, np.nan)
-        terminated, truncated, ended, valid = np.zeros((4, *shape), bool)
-        memories, actions, features = [], [], []
-        with torch.inference_mode():
-            for t, noise in enumerate(self.agent.head.noise(*shape).to(self.device)):
-                check_signals()
-                memories.append(self.memory)
-                action, feature, self.memory = self.act(t, noise)
-                actions.append(action)
-                features.append(feature)
-                self.obs, rewards[t], terminated[t], truncated[t], info = self.envs.step(self.agent.head.to_env(action))
-                valid[t] = ~self.resetting
-                self.agent.core.forget(self.memory, self.resetting)  # only now: the final observation needed it
-                ended[t] = self.resetting = terminated[t] | truncated[t]
-                if self.args.episodic_life and "lives" in info:
-                    terminated[t] |= valid[t] & (info["lives"] < self.lives)
-                    self.lives = np.array(info["lives"])
-                if "is_success" in info:
-                    successes[t] = info["is_success"]
-            _, last_features, _ = self.act(len(actions), noise)  # only for the bootstrap; no action is taken
-
-        steps = (global_step + valid.sum(1).cumsum()).tolist()  # global_step after each row
-        check_finite(steps, rewards, self.buffer)
-        return Rollout(
-            {key: x[:-1].to(self.device, non_blocking=True) for key, x in self.buffer.items()},
-            memory=torch.stack(memories),
-            features=torch.stack([*features, last_features]),
-            actions=torch.stack(actions),
-            rewards=self.learning_rewards(rewards, ended, valid),
-            terminated=torch.tensor(terminated, device=self.device),
-            truncated=torch.tensor(truncated, device=self.device),
-            valid=torch.tensor(valid, device=self.device),
-            episodes=list(self.finished_episodes(steps, rewards, successes, ended, valid)),
-            global_step=steps[-1],
-        )
-
-    def learning_rewards(self, rewards: Array, ended: Array, valid: Array) -> Tensor:
-        rewards = np.sign(rewards) if self.args.clip_reward else rewards
-        if self.args.norm_reward:
-            discounted, carry = rewards.copy(), self.args.gamma * ~ended
-            for t in range(len(rewards)):
-                discounted[t] += self.discounted
-                self.discounted = carry[t] * discounted[t]
-            self.agent.return_scale.observe(torch.tensor(discounted[valid], device=self.device))
-            rewards = (rewards / self.agent.return_scale.std.item()).clip(-10, 10)
-        return torch.tensor(rewards, dtype=torch.float32, device=self.device)
-
-    def finished_episodes(
-        self, steps: list[int], rewards: Array, successes: Array, ended: Array, valid: Array
-    ) -> Iterator[Episode]:
-        for t, step in enumerate(steps):
-            self.score += rewards[t]
-            self.length += valid[t]
-            for i in ended[t].nonzero()[0].tolist():
-                yield Episode(step, self.score.item(i), int(self.length[i]), successes.item(t, i))
-                self.score[i] = self.length[i] = 0
-
-
-# ---- Network ---------------------------------------------------------------------------------------------------------
-
-
-class Agent(nn.Module):
-    """Observation -> encoder -> core -> features, which the actor and the critic both read."""
-
-    def __init__(self, observation_space: Space, action_space: Space, args: Args) -> None:
-        super().__init__()
-        self.encoder = Encoder(observation_space, args)
-        self.head = Gaussian(action_space, args) if isinstance(action_space, Box) else Categorical(action_space)
-        self.core = Core(self.encoder.size, self.head.size, args.lstm_size)
-        self.actor, width = make_mlp(self.core.size, self.encoder, args)
-        self.critic, width = make_mlp(self.core.size, self.encoder, args)
-        self.policy_layer = init(nn.Linear(width, self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(width, 1), gain=1.0)
-        self.return_scale = Normalizer(1)  # the critic's unit, so it travels with the weights
-        self.memory_size = self.core.memory_size
-
-    def forward(self, obs: dict[str, Tensor], memory: Tensor, valid: Tensor) -> Tensor:
-        """Recompute the features of recorded steps, with gradients."""
-        return self.core(self.encoder(obs), memory, valid)
-
-    def policy(self, features: Tensor) -> Tensor:
-        """The action distribution's parameters, for `head` to interpret."""
-        return self.head(self.policy_layer(self.actor(features)))
-
-    def value(self, features: Tensor) -> Tensor:
-        return self.value_layer(self.critic(features)).squeeze(-1)
-
-    def act(self, obs: dict[str, Tensor], memory: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of N environments: the action, features and next memory. Zero noise acts greedily."""
-        features, state = self.core.step(self.encoder(obs), memory)
-        action = self.head.sample(self.policy(features), noise)
-        return action, features, torch.cat([*state, self.head.to_features(action)], -1) if state else memory
-
-    def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
-        for module in self.children():
-            if isinstance(module, Encoder):
-                module.update_statistics(obs, valid)
-
-
-def init(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.get_parameter("bias"))
+def init(layer: Layer, gain: float = 2**0.5) -> Layer:
+    for parameter in layer.parameters():
+        nn.init.orthogonal_(parameter, gain) if parameter.ndim > 1 else nn.init.zeros_(parameter)
     return layer
-
-
-class MLP(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        self.first, self.second = init(nn.Linear(inputs, width)), init(nn.Linear(width, width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.second(self.first(x).tanh_()).tanh_()
-
-
-def make_mlp(inputs: int, encoder: Encoder, args: Args) -> tuple[nn.Module, int]:
-    """Hidden layers for the actor or the critic, and their width. After CNNs alone there are none."""
-    width = args.hidden_size or 64
-    return (MLP(inputs, width), width) if "mlp" in encoder.kinds else (nn.Identity(), inputs)
-
-
-class Categorical(nn.Module):
-    """K independent choices. A policy is log-probabilities [..., K, most options]; an action is indices [..., K]."""
-
-    def __init__(self, space: Any) -> None:
-        super().__init__()
-        if not isinstance(space, Discrete | MultiDiscrete | MultiBinary):
-            raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
-        options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
-        counts = torch.tensor(np.full(space.shape or (), options, int)).reshape(-1, 1)
-        self.padding = nn.Buffer(torch.where(torch.arange(int(counts.max())) < counts, 0.0, -1e9), persistent=False)
-        self.space, self.start, self.size = space, getattr(space, "start", 0), self.padding.numel()
-        self.shape, self.is_ragged = self.padding.shape, bool(self.padding.any())
-
-    def forward(self, logits: Tensor) -> Tensor:
-        logits = logits.view(logits.shape[:-1] + self.shape)
-        return (logits + self.padding if self.is_ragged else logits).log_softmax(-1)
-
-    def noise(self, *shape: int) -> Tensor:
-        return -(-torch.rand(*shape, *self.shape).log()).log()  # Gumbel, so the argmax is a sample
-
-    def sample(self, policy: Tensor, noise: Tensor) -> Tensor:
-        return (policy + noise).argmax(-1)
-
-    def log_prob(self, policy: Tensor, action: Tensor) -> Tensor:
-        return policy.gather(-1, action.unsqueeze(-1)).sum((-2, -1))
-
-    def entropy(self, policy: Tensor) -> Tensor:
-        return -(policy.exp() * policy).sum((-2, -1))
-
-    def to_features(self, action: Tensor) -> Tensor:
-        return nn.functional.one_hot(action, self.shape[1]).flatten(-2)
-
-    def to_env(self, action: Tensor) -> Array:
-        return (action.cpu().numpy().reshape(-1, *self.space.shape or ()) + self.start).astype(self.space.dtype)
-
-
-class Gaussian(nn.Module):
-    """Box actions. A policy is the mean [..., D]; the deviation is learned, and the same in every state."""
-
-    def __init__(self, space: Box, args: Args) -> None:
-        super().__init__()
-        self.space, self.size = space, math.prod(space.shape)
-        self.log_std = nn.Parameter(torch.full((self.size,), float(args.init_log_std)))
-        low, high = space.low.astype(float), space.high.astype(float)
-        bounded = (low > -1e30) & (high < 1e30)  # the largest float32 often stands for infinity
-        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
-
-    def forward(self, mean: Tensor) -> Tensor:
-        return mean
-
-    def noise(self, *shape: int) -> Tensor:
-        return torch.randn(*shape, self.size)
-
-    def sample(self, policy: Tensor, noise: Tensor) -> Tensor:
-        return torch.addcmul(policy, self.log_std.exp(), noise)
-
-    def log_prob(self, policy: Tensor, action: Tensor) -> Tensor:
-        z = (action - policy) / self.log_std.exp()
-        return -0.5 * math.log(2 * math.pi) * self.size - torch.addcmul(self.log_std, z, z, value=0.5).sum(-1)
-
-    def entropy(self, policy: Tensor) -> Tensor:
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum().expand(policy.shape[:-1])
-
-    def to_features(self, action: Tensor) -> Tensor:
-        return action
-
-    def to_env(self, action: Tensor) -> Array:
-        """Only the environment sees the clipped action: learning needs the one that was sampled."""
-        scaled = self.centre + self.radius * action.cpu().numpy().reshape(-1, *self.space.shape)
-        scaled = scaled if self.space.low.dtype.kind == "f" else scaled.round()
-        return scaled.clip(self.space.low, self.space.high).astype(self.space.dtype)
-
-
-class Core(nn.Module):
-    """An optional LSTM. Memory is [..., hidden + cell + previous action]: zeros at first, and empty without it."""
-
-    def __init__(self, inputs: int, action_size: int, size: int) -> None:
-        super().__init__()
-        self.sizes = [size, size, action_size] if size else []
-        self.size, self.memory_size = size or inputs, sum(self.sizes)
-        if size:
-            self.lstm = nn.LSTM(inputs + action_size + 1, size)
-            for name, parameter in self.lstm.named_parameters():
-                (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
-            # A huge last input shuts every gate, which zeroes both states. Giving it on reset steps lets one
-            # fused call replay across episode ends. Shut gates pass no gradient, so these weights stay put.
-            nn.init.constant_(self.lstm.get_parameter("weight_ih_l0")[:, -1], -1.0)
-
-    def forward(self, x: Tensor, memory: Tensor, valid: Tensor) -> Tensor:
-        """Replay trajectories [T, N, ...] from the state that was recorded at their first step."""
-        if not self.memory_size:
-            return x
-        hidden, cell, previous_action = memory.split_with_sizes(self.sizes, -1)
-        shut_gates = 1e6 * ~valid.unsqueeze(-1)  # see __init__
-        x = torch.cat([x, previous_action, shut_gates], -1)
-        return self.lstm(x, (hidden[:1].contiguous(), cell[:1].contiguous()))[0]
-
-    def step(self, x: Tensor, memory: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """One step [N, ...]: the output, and the new hidden and cell states."""
-        if not self.memory_size:
-            return x, ()
-        hidden, cell, previous_action = memory.split_with_sizes(self.sizes, -1)
-        x = torch.cat([x, previous_action, x.new_zeros(len(x), 1)], -1)
-        state = torch.lstm_cell(x, (hidden, cell), *self.lstm.parameters())  # twice as fast as self.lstm here
-        return state[0], state
-
-    def forget(self, memory: Tensor, resetting: Array) -> None:
-        if self.memory_size:
-            memory.masked_fill_(torch.as_tensor(resetting[:, None], device=memory.device), 0)
 
 
 class Encoder(nn.Module):
@@ -561,14 +684,11 @@ class Encoder(nn.Module):
 
     def __init__(self, space: Space, args: Args) -> None:
         super().__init__()
-        self.spaces = {key: part for key, part in leaves(space).items() if np.dtype(part.dtype).kind != "U"}  # no text
-        usable = [isinstance(part, Box | Discrete | MultiDiscrete | MultiBinary) for part in self.spaces.values()]
-        if not (usable and all(usable)):
-            raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
-        if args.encoder not in ("auto", "mlp") and not any(map(is_image, self.spaces.values())):
+        spaces = observed_spaces(space)
+        if args.encoder not in ("auto", "mlp") and not any(map(is_image, spaces.values())):
             raise UsageError(f"--encoder {args.encoder} needs an image, and {space} has none: use --encoder auto")
         self.parts, self.size, self.kinds = nn.ModuleDict(), 0, set[str]()
-        for key, part in self.spaces.items():
+        for key, part in spaces.items():
             if is_image(part):
                 self.parts[key] = image = ImageEncoder(part, args)
                 size, kind = image.size, image.kind
@@ -577,30 +697,11 @@ class Encoder(nn.Module):
                 self.parts[key] = Normalizer(size) if args.norm_obs and isinstance(part, Box) else nn.Identity()
             self.size += size
             self.kinds.add(kind)
-
-    def arrays(self, obs: Any) -> dict[str, Array]:
-        """N observations as they are stored: images channels last, and everything else as float vectors."""
-        parts, result = leaves(obs), {}
-        for key, space in self.spaces.items():
-            x = parts[key]
-            if is_image(space):
-                x = x.transpose(0, 2, 3, 1) if x.shape[1] < x.shape[3] else x
-            elif isinstance(space, Box):
-                x = x.reshape(len(x), -1)
-            else:
-                x = np.array([gym.spaces.flatten(space, one) for one in x])  # one-hot
-            result[key] = x.astype(stored_type(space), copy=False)
-        return result
+        self.has_vectors, self.has_cnn = "mlp" in self.kinds, self.kinds != {"mlp"}
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
         encoded = [part(obs[key]) for key, part in self.parts.items()]
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
-
-    def update_statistics(self, obs: dict[str, Tensor], valid: Tensor) -> None:
-        for key, part in self.parts.items():
-            normalizer = part.normalizer if isinstance(part, ImageEncoder) else part
-            if isinstance(normalizer, Normalizer):
-                normalizer.observe(obs[key][valid])
 
 
 class ImageEncoder(nn.Module):
@@ -625,9 +726,8 @@ class ImageEncoder(nn.Module):
             self.dense.extend([init(nn.Linear(flat, self.size)), nn.ReLU(inplace=True)])
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.flatten(0, -4).float()
-        x = x.div_(255) if self.is_picture else self.normalizer(x)
-        x = self.convs(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # views: in memory, channels stay last throughout
+        x = images.to(torch.float32, copy=True).div_(255) if self.is_picture else self.normalizer(images.float())
+        x = self.convs(x.flatten(0, -4).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # in memory, channels stay last
         return self.dense(x.flatten(1)).unflatten(0, images.shape[:-3])
 
 
@@ -654,46 +754,162 @@ class Residual(nn.Module):
         return x + self.second(self.first(x.relu()).relu_())
 
 
-class Normalizer(nn.Module):
-    """Standardises the last axis by the statistics of all that it has observed. It starts as the identity."""
+def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> Tensor:
+    """One fused call, which cannot zero its state. So each start gets a filler step before it, in which an extra
+    input shuts every gate. Off the CPU there is room for the most starts possible, as counting them means waiting."""
+    rows = torch.arange(len(xs), device=xs.device).unsqueeze(-1) + starts.cumsum(0)
+    length = int(rows.max()) + 1 if xs.is_cpu else 2 * len(xs)
+    rows, xs = rows.unsqueeze(-1), nn.functional.pad(xs, (0, 1))
+    fillers = nn.functional.pad(xs.new_zeros(length, *xs.shape[1:])[..., :-1], (0, 1), value=1.0)
+    inputs = fillers.scatter(0, rows.expand_as(xs), xs)
+    weights = [nn.functional.pad(lstm.weight_ih, (0, 1), value=-1e6), lstm.weight_hh, lstm.bias_ih, lstm.bias_hh]
+    options: Any = dict(has_biases=True, num_layers=1, dropout=0.0, train=True, bidirectional=False, batch_first=False)
+    outputs = torch.lstm(inputs, (hidden[None].contiguous(), cell[None].contiguous()), weights, **options)[0]
+    return outputs.gather(0, rows.expand(-1, -1, lstm.hidden_size))
+
+
+class Statistics(nn.Module):
+    """The mean and standard deviation, for each entry of the last axis, of all that every rank has observed."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
         self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.std).clamp_(-10, 10)
-
+    @torch.no_grad()
     def observe(self, x: Tensor) -> None:
         chunks = x.reshape(-1, len(self.mean)).split(2**14)  # a float64 copy of the whole could be huge
-        self.sums.add_(torch.stack([powers(chunk).sum(1) for chunk in chunks]).sum(0))
+        self.sums.add_(ranks.sum(torch.stack([powers(chunk).sum(1) for chunk in chunks]).sum(0)))
         _, self.mean[:], self.std[:] = moments(self.sums)
 
 
-def powers(x: Tensor) -> Tensor:
-    """[1, x, x²] along a new first axis. Their sums give the moments, and add up across batches."""
-    x = x.double()
-    return torch.stack([torch.ones_like(x), x, x * x])
+class Normalizer(Statistics):
+    """Standardises the last axis, and clips it. It starts as the identity."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean).div_(self.std).clamp_(-10, 10)
 
 
-def moments(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and standard deviation, from summed `powers`."""
-    count, (mean, mean_square) = sums[0], sums[1:] / sums[0].clamp(min=1)
-    return count, mean, ((mean_square - mean * mean).clamp(min=0) + 1e-12).sqrt()
+@torch.no_grad()
+def update_normalizers(agent: Agent, batch: dict[str, Any]) -> None:
+    """Run the agent, and any encoder that it does not use, only as far as it takes to reach every Normalizer."""
+    waiting = {module for module in agent.modules() if isinstance(module, Normalizer)}
 
+    def observe(normalizer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if normalizer in waiting:
+            waiting.remove(normalizer)
+            normalizer.observe(inputs[0][batch["valid"]])
+        if not waiting:
+            raise StopIteration
 
-def moments_by_part(x: Tensor, valid: Tensor, axis: int, parts: Sequence[Tensor]) -> list[list[float]]:
-    """The `moments` of each part's valid entries. Finding them together makes the host wait for a GPU only once."""
-    terms = powers(x) * valid
-    sums = torch.stack([terms.index_select(1 + axis, part).flatten(1).sum(1) for part in parts], dim=1)
-    return torch.stack(moments(sums), dim=1).tolist()
+    with ExitStack() as hooks, suppress(StopIteration):
+        for normalizer in waiting:
+            hooks.enter_context(normalizer.register_forward_pre_hook(observe))
+        if waiting:
+            agent.values(agent(batch)[1])
+            for encoder in [module for module in agent.modules() if isinstance(module, Encoder)]:
+                encoder(batch["obs"])
 
 
 # ---- Environments ----------------------------------------------------------------------------------------------------
 
 
-WRAPPERS: list[Callable[[gym.Env], gym.Wrapper]] = []  # yours go here; they apply in training and evaluation
+class Episode(NamedTuple):
+    step: int  # its last row in the rollout; once recorded, the global step
+    score: float  # the raw return
+    length: int
+    success: float  # info["is_success"], or NaN
+
+
+class Envs:
+    """Any back end's vector environment, as tensors on the agent's device. It keeps the episode records."""
+
+    def __init__(self, vector: VectorEnv, args: Args, device: torch.device) -> None:
+        self.vector, self.args, self.num_envs = vector, args, vector.num_envs
+        self.readers = {
+            key: make_reader(part) for key, part in observed_spaces(vector.single_observation_space).items()
+        }
+        self.actions = Actions(vector.single_action_space)
+        self.tensor: Callable = torch.from_numpy if device.type == "cpu" else partial(torch.as_tensor, device=device)
+
+    def reset(self) -> None:
+        self.obs, info = self.vector.reset()
+        self.start, self.ended = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        self.last_action, self.lives = self.tensor(self.actions.zeros(self.num_envs)), np.array(info.get("lives", 0))
+        self.score, self.began = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self.steps, self.taken, self.episodes = 0, 0, list[Episode]()
+
+    def observe(self) -> dict[str, Any]:
+        """What the agent acts on. Once an episode has ended, `obs` is its final observation, to bootstrap from."""
+        parts = leaves(self.obs)
+        obs = {key: self.tensor(read(parts[key])) for key, read in self.readers.items()}
+        return {"obs": obs, "start": self.tensor(self.start), "last_action": self.last_action}
+
+    def step(self, action: Tensor) -> dict[str, Tensor]:
+        check_signals()
+        self.obs, reward, terminated, truncated, info = self.vector.step(self.actions.to_env(action))
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)  # back ends refill their arrays
+        valid = ~self.ended  # the step after an episode's end only resets
+        self.start, self.ended, self.last_action = self.ended, terminated | truncated, action
+        self.count(reward, info)
+        if self.args.episodic_life and "lives" in info:
+            terminated, self.lives = terminated | valid & (info["lives"] < self.lives), np.array(info["lives"])
+        outcome = dict(reward=np.array(reward, np.float32), terminated=terminated, truncated=truncated, valid=valid)
+        for key in INFO_KEYS:
+            outcome[key] = np.full(self.num_envs, info.get(key, 0), np.float32)
+        return {key: self.tensor(x) for key, x in outcome.items()}
+
+    def count(self, reward: np.ndarray, info: dict[str, Any]) -> None:
+        self.score += reward
+        self.steps += 1
+        for i in self.ended.nonzero()[0].tolist():
+            length, success = (
+                self.steps - self.began.item(i),
+                info["is_success"][i] if "is_success" in info else math.nan,
+            )
+            self.episodes.append(Episode(self.steps - self.taken - 1, self.score.item(i), length, float(success)))
+            self.score[i], self.began[i] = 0, self.steps + 1
+
+    def take_episodes(self) -> list[Episode]:
+        """Those that have ended since the last call."""
+        episodes, self.episodes, self.taken = self.episodes, [], self.steps
+        return episodes
+
+
+class Actions:
+    """An action space as the agent sees it: for a Box, floats [..., size] that span -1 to 1; else indices [..., K]."""
+
+    def __init__(self, space: Any) -> None:
+        if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+            raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
+        self.space: Any = space
+        self.is_box = isinstance(space, Box)
+        if isinstance(space, Box):
+            low, high = space.low.astype(float), space.high.astype(float)
+            bounded = (low > -1e30) & (high < 1e30)  # the largest float32 often stands for infinity
+            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            self.centre, self.radius, self.size = (high + low) / 2, (high - low) / 2, low.size
+        else:
+            options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
+            self.counts: list[int] = np.full(space.shape or (), options, int).ravel().tolist()
+            self.start, self.size = getattr(space, "start", 0), len(self.counts) * max(self.counts)
+
+    def zeros(self, count: int) -> np.ndarray:
+        return (
+            np.zeros((count, self.size), np.float32) if self.is_box else np.zeros((count, len(self.counts)), np.int64)
+        )
+
+    def features(self, action: Tensor) -> Tensor:
+        return action if self.is_box else nn.functional.one_hot(action, max(self.counts)).flatten(-2)
+
+    def to_env(self, action: Tensor) -> np.ndarray:
+        """Only the environment sees a clipped action: learning needs the one that was sampled."""
+        x = action.cpu().numpy().reshape(-1, *self.space.shape)
+        if not self.is_box:
+            return (x + self.start).astype(self.space.dtype)
+        x = self.centre + self.radius * x
+        x = x if self.space.dtype.kind == "f" else x.round()
+        return x.clip(self.space.low, self.space.high).astype(self.space.dtype)
 
 
 def leaves(tree: Any, path: str = "obs") -> dict[str, Any]:
@@ -706,12 +922,30 @@ def leaves(tree: Any, path: str = "obs") -> dict[str, Any]:
     return result
 
 
+def observed_spaces(space: Space) -> dict[str, Space]:
+    spaces = {key: part for key, part in leaves(space).items() if np.dtype(part.dtype).kind != "U"}  # no text
+    if not (spaces and all(isinstance(part, Box | Discrete | MultiDiscrete | MultiBinary) for part in spaces.values())):
+        raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
+    return spaces
+
+
 def is_image(space: Space) -> bool:
     return isinstance(space, Box) and len(space.shape) == 3
 
 
 def stored_type(space: Space) -> type:
     return np.uint8 if is_image(space) and space.dtype in (np.uint8, np.bool_) else np.float32
+
+
+def make_reader(space: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """What copies N observations of one part as they are stored: images channels last, and the rest as vectors."""
+    dtype = stored_type(space)
+    if is_image(space):
+        axes = (0, 2, 3, 1) if space.shape[0] < space.shape[2] else (0, 1, 2, 3)
+        return lambda x: x.transpose(axes).astype(dtype, order="C")
+    if isinstance(space, Box):
+        return lambda x: x.reshape(len(x), -1).astype(dtype)
+    return lambda x: np.array([gym.spaces.flatten(space, one) for one in x], dtype)
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
@@ -728,6 +962,22 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
     if args.vectorization == "envpool":
         return "atari" if f"ALE/{name}" in gym.registry else "gymnasium"
     return "atari" if gym.spec(name).entry_point == "ale_py.env:AtariEnv" else "gymnasium"
+
+
+class UsedInfo(gym.Wrapper):
+    """Passes on only the numbers in `info` that are used: batching the rest is slow, and fails if shapes vary."""
+
+    def used(self, info: dict[str, Any]) -> dict[str, float]:
+        found = {key: np.ravel(info[key]) for key in ("is_success", "lives", *INFO_KEYS) if key in info}
+        return {key: float(x[0]) for key, x in found.items() if x.size == 1 and x.dtype.kind in "biuf"}
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**options)
+        return obs, self.used(info)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, self.used(info)
 
 
 def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv:
@@ -749,9 +999,9 @@ def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv
     if args.vectorization == "async":
         # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
         options = dict(shared_memory=False, context="fork" if sys.platform == "linux" else None)
-        envs = gym.make_vec(args.env_id, len(seeds), "async", options, WRAPPERS, **kwargs)
+        envs = gym.make_vec(args.env_id, len(seeds), "async", options, [*WRAPPERS, UsedInfo], **kwargs)
     else:
-        envs = gym.make_vec(args.env_id, len(seeds), "sync", {"copy": False}, WRAPPERS, **kwargs)
+        envs = gym.make_vec(args.env_id, len(seeds), "sync", {"copy": False}, [*WRAPPERS, UsedInfo], **kwargs)
     envs.reset(seed=seeds)  # type: ignore[arg-type]
     return envs
 
@@ -818,85 +1068,62 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
         raise
 
 
-# ---- Set-up ----------------------------------------------------------------------------------------------------------
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "discrete": {},
-    "continuous": dict(
-        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.993, gae_lambda=0.97,
-        num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.7,
-    ),
-    "atari": dict(
-        total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
-        num_minibatches=4, update_epochs=4, clip_coef=0.1, clip_vloss=True, ent_coef=0.01,
-        norm_obs=False, norm_reward=False, clip_reward=True, episodic_life=True,
-    ),
-    "procgen": dict(
-        total_timesteps=25_000_000, num_envs=64, num_steps=256, learning_rate=5e-4, gamma=0.999, gae_lambda=0.95,
-        num_minibatches=8, update_epochs=3, clip_vloss=True, ent_coef=0.01, anneal_lr=False,
-        norm_obs=False, encoder="impala",
-    ),
-}  # fmt: skip
-
-# These change how a run is carried out, not the experiment, so they may differ when it continues.
-FREE_FLAGS = """total_timesteps run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps
-    capture_video track wandb_project_name wandb_entity cuda torch_deterministic num_threads compile""".split()
-
-RANGES = {  # every other number must be 0 or more
-    **dict.fromkeys("total_timesteps num_envs num_steps hidden_size eval_max_steps num_threads".split(), (1, math.inf)),
-    **dict.fromkeys(["num_minibatches", "update_epochs"], (1, math.inf)),
-    **dict(gamma=(0, 1), gae_lambda=(0, 1), init_log_std=(-20, 20)),
-}
+# ---- The process -----------------------------------------------------------------------------------------------------
 
 
-class UsageError(Exception):
-    """A mistake in the request, found before training. The message names the cause and the remedy."""
+class OneRank:
+    """The processes that share a run. A script that runs as several defines `Ranks`, like this, above the fence."""
+
+    rank, size, local_size, launcher = 0, 1, 1, ["python"]
+    together: Any = nullcontext  # whatever stops one rank in this block stops them all
+
+    def connect(self, args: Args) -> None:
+        pass
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def gather(self, item: Any) -> list[Any]:
+        return [item]
+
+    def broadcast(self, item: Any) -> Any:
+        return item
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Read the flags. Their defaults come from the run being continued, or else from the preset."""
-    args = tyro.cli(Args, args=argv)
-    if checkpoint := read_checkpoint(args.run_dir):
-        defaults = {name: value for name, value in checkpoint["args"].items() if name in vars(args)}
-        if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
-            defaults["eval_episodes"] = Args.eval_episodes
-    else:
-        preset = args.preset or choose_preset(args)
-        defaults = PRESETS[preset] | {"preset": preset}
-    return tyro.cli(Args, args=argv, default=Args(**defaults))
+ranks = globals().get("Ranks", OneRank)()
 
 
-def choose_preset(args: Args) -> str:
-    action_space, family = env_spaces(args)[1], env_family(args)
-    return family if family in PRESETS else "continuous" if isinstance(action_space, Box) else "discrete"
+def make_agent(args: Args) -> Agent:
+    names = re.findall(r"(?m)^(?:def|class) (\w+)", Path(__file__).read_text("utf-8"))
+    if twice := [name for name in names if names.count(name) > 1]:  # the plumbing's would silently replace yours
+        raise UsageError(f"{twice[0]} is defined twice in {Path(__file__).name}: give yours another name")
+    check_ranges(args)
+    check_flags(args)
+    spaces = env_spaces(args)
+    seed_generators(*seed_stream(args, "agent", 1))
+    torch.set_num_threads(1)  # orthogonal weights depend on the thread count
+    agent: Any = Agent(*spaces, args)
+    agent.env_spaces = spaces
+    if args.num_threads or sum(p.numel() for p in agent.parameters()) > 500_000:
+        torch.set_num_threads(thread_share(args))
+    reuse_freed_memory()
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return agent.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
 
-def check_flags(args: Args) -> None:
-    for name, value in vars(args).items():
-        low, high = RANGES.get(name, (0, math.inf))
-        if isinstance(value, int | float) and not (low <= value <= high and math.isfinite(value)):
-            allowed = f"finite and {low} or more" if high == math.inf else f"from {low} to {high}"
-            raise UsageError(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
-    if args.num_minibatches > (most := args.num_envs * (1 if args.lstm_size else args.num_steps)):
-        limit = "--num-envs, with an LSTM" if args.lstm_size else "--num-envs x --num-steps"
-        raise UsageError(f"--num-minibatches cannot be more than {limit}: use {most} or fewer")
+def device_of(agent: nn.Module) -> torch.device:
+    return next(agent.parameters()).device
 
 
-def check_memory(agent: Agent, args: Args) -> int:
-    """Returns about how many bytes the buffers take, if the machine has that many."""
-    obs = sum(gym.spaces.flatdim(s) * np.dtype(stored_type(s)).itemsize for s in agent.encoder.spaces.values())
-    size = (args.num_steps + 1) * args.num_envs * (obs + 4 * (agent.core.size + agent.memory_size + 16))
+def check_room(agent: Any, args: Args, rollouts: float = 2, flags: str = "--num-envs or --num-steps") -> int:
+    """About how many bytes that many rollouts take, if the machine has them. One is held twice as it is stacked."""
+    spaces = observed_spaces(agent.env_spaces[0]).values()
+    step = sum(gym.spaces.flatdim(space) * np.dtype(stored_type(space)).itemsize for space in spaces)
+    step += sum(x.nbytes for x in leaves(agent.initial_state(1)).values()) + 32
+    size = int(rollouts * (args.num_steps + 1) * args.num_envs * step * ranks.local_size / ranks.size)
     if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory: lower --num-envs or --num-steps")
+        raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory: lower {flags}")
     return size
-
-
-def check_finite(steps: list[int], rewards: Array, obs: dict[str, Tensor]) -> None:
-    floats = {f"observation ({key})": x.numpy() for key, x in obs.items() if x.is_floating_point()}
-    for name, x in (floats | {"reward": rewards}).items():
-        if not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
-            t = max(0, int(finite.argmin()) + len(rewards) - len(x))  # observations have one more row in front
-            raise FloatingPointError(f"the environment gave a NaN or infinite {name} at step {steps[t]}")
 
 
 def thread_share(args: Args) -> int:
@@ -937,20 +1164,6 @@ def reuse_freed_memory() -> None:
         mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
 
 
-def make_agent(args: Args) -> Agent:
-    """Check the flags, seed the process and build the agent on its device."""
-    check_flags(args)
-    spaces = env_spaces(args)
-    seed_generators(*seed_stream(args, "agent", 1))
-    torch.set_num_threads(1)  # orthogonal weights depend on the thread count
-    agent = Agent(*spaces, args)
-    if args.num_threads or sum(p.numel() for p in agent.parameters()) > 500_000:
-        torch.set_num_threads(thread_share(args))
-    reuse_freed_memory()
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    return agent.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
 SIGNALS: list[int] = []  # those received; they are acted on between steps, where the state is whole
 
 
@@ -959,25 +1172,25 @@ def check_signals() -> None:
         raise SystemExit(128 + SIGNALS[0])
 
 
-def catch_signals(stack: ExitStack) -> None:
+def catch_signals(cleanup: ExitStack) -> None:
     def note(number: int, frame: Any) -> None:
         SIGNALS.append(number)
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C stops at once
 
-    stack.callback(SIGNALS.clear)
+    cleanup.callback(SIGNALS.clear)
     for name in "SIGINT", "SIGTERM", "SIGUSR1":
         with suppress(AttributeError, ValueError):  # Windows has no SIGUSR1, and only the main thread may do this
-            stack.callback(signal.signal, getattr(signal, name), signal.signal(getattr(signal, name), note))
+            cleanup.callback(signal.signal, getattr(signal, name), signal.signal(getattr(signal, name), note))
 
 
-# ---- Run folder ------------------------------------------------------------------------------------------------------
+# ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
-FORMAT = 1  # of checkpoint.pt
+FORMAT = 2  # of checkpoint.pt
 
 
-class Run:
-    """One experiment's folder and checkpoint. Nothing is written before `start`."""
+class Checkpoint:
+    """All that a run saves. Making one restores the parts from --run-dir, or the agent from --init-from."""
 
     def __init__(self, args: Args, agent: Agent, **parts: Any) -> None:
         self.args, self.agent, self.parts, self.global_step = args, agent, parts, 0
@@ -985,152 +1198,37 @@ class Run:
         self.progress |= dict(id=secrets.token_hex(4), script=Path(__file__).name)
         name = re.sub(r"[^A-Za-z0-9_]", "-", f"{args.env_id[:60]}__{args.exp_name[:60]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{self.progress['id']}")
-        if checkpoint := read_checkpoint(args.run_dir):
-            check_same_experiment(args, checkpoint)
-            load_weights(agent, checkpoint, args.run_dir)
-            self.global_step, self.progress = checkpoint["global_step"], checkpoint["progress"]
-            spent = min(self.global_step, checkpoint["args"]["total_timesteps"])
-            args.total_timesteps = max(args.total_timesteps, spent)  # or the folder would claim a smaller budget
-            set_generators(checkpoint["generators"])
-            for name, part in {} if args.eval_only else parts.items():
-                part.load_state_dict(checkpoint[name])
+        if stored := share_checkpoint(args.run_dir):
+            self.restore(stored)
         elif args.eval_only:
             raise UsageError(f"no checkpoint.pt in {args.run_dir}: --eval-only needs the --run-dir of a run")
         elif args.init_from is not None:
-            load_weights(agent, read_checkpoint(args.init_from), args.init_from)
+            load_weights(agent, share_checkpoint(args.init_from), args.init_from)
 
-    @contextmanager
-    def start(self) -> Iterator[VectorEnv]:
-        """Open the training environments and the folder, and checkpoint if a signal stops the run."""
-        args = self.args
-        with ExitStack() as stack:
-            catch_signals(stack)
-            buffer_size = check_memory(self.agent, args)
-            check_wandb(args)
-            check_video(self.agent, args)
-            seeds = seed_stream(args, f"training from {self.global_step}", args.num_envs)
-            envs = stack.enter_context(open_envs(args, seeds))
-            self.open_folder(stack, envs, buffer_size)
-            try:
-                yield envs
-            except SystemExit:
-                self.stop()
-                raise
-
-    def stop(self) -> None:
-        self.checkpoint()
-        command = shlex.join(["python", os.path.relpath(__file__), "--run-dir", str(self.folder)])
-        tqdm.write(f"Saved at step {self.global_step:,}. To continue: {command}")
-
-    def open_folder(self, stack: ExitStack, envs: VectorEnv, buffer_size: int) -> None:
-        script = self.folder / self.progress["script"]
-        for path in self.folder / "config.json", self.folder / "episodes.csv", script:
-            if os.path.exists(path) and not os.path.exists(self.folder / "checkpoint.pt"):
-                raise UsageError(f"{path} is in the way, and there is no checkpoint to continue: use another --run-dir")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-            if read_checkpoint(str(self.folder)).get("progress", self.progress)["seconds"] != self.progress["seconds"]:
-                raise UsageError(f"another run saved to {self.folder} while this one was starting: start it again")
-            self.save()
-        except filelock.Timeout:
-            raise UsageError(f"a live run holds {self.folder}: stop it, or use another --run-dir") from None
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.folder} ({error}): use another --run-dir") from error
-        if not script.exists():
-            write_atomically(script, Path(__file__).read_bytes())
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = dict(args=stored_flags(self.args), command=sys.orig_argv, versions=versions)
-        write_atomically(self.folder / "config.json", config)
-        if self.global_step < self.args.total_timesteps:
-            (self.folder / "summary.json").unlink(missing_ok=True)
-        describe(self, envs, buffer_size)
-        self.logs, self.clock = Logs(self, stack), time.perf_counter()
+    def restore(self, stored: dict[str, Any]) -> None:
+        with ranks.together():
+            if ranks.rank == 0:
+                check_same_experiment(self.args, stored)
+        load_weights(self.agent, stored, self.args.run_dir)
+        for name, part in {} if self.args.eval_only else self.parts.items():
+            part.load_state_dict(stored[name])
+        set_generators(stored["generators"])
+        self.global_step, self.progress = stored["global_step"], stored["progress"]
+        spent = min(self.global_step, stored["args"]["total_timesteps"])  # the folder must not claim a smaller budget
+        self.args = replace(self.args, total_timesteps=max(self.args.total_timesteps, spent))
+        if stored["format"] < FORMAT:  # the script that started the run cannot read what we will save
+            self.progress["script"] = f"{Path(__file__).stem}_format_{FORMAT}.py"
 
     def save(self) -> None:
-        if not all(x.isfinite().all() for x in self.agent.parameters()):
+        agent = self.agent
+        if any(x.isnan().any() for x in agent.buffers()) or not all(x.isfinite().all() for x in agent.parameters()):
             raise FloatingPointError(f"the weights are NaN or infinite at step {self.global_step}")
-        checkpoint = {name: part.state_dict() for name, part in ({"agent": self.agent} | self.parts).items()}
-        checkpoint |= dict(format=FORMAT, global_step=self.global_step, progress=self.progress)
-        checkpoint |= dict(args=stored_flags(self.args), generators=get_generators())
-        torch.save(checkpoint, data := io.BytesIO())
+        stored = {name: part.state_dict() for name, part in ({"agent": agent} | self.parts).items()}
+        stored |= dict(format=FORMAT, global_step=self.global_step, progress=self.progress)
+        stored |= dict(args=stored_flags(self.args), generators=get_generators(), training_only=training_only(agent))
+        torch.save(stored, data := io.BytesIO())
         torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
         write_atomically(self.folder / "checkpoint.pt", data.getvalue())
-        self.saved_at = time.perf_counter()
-
-    def checkpoint(self) -> None:
-        self.logs.flush()  # first, so that the logs are never behind the checkpoint
-        self.save()
-
-    @contextmanager
-    def timed(self, tag: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.logs.pending[tag].append(time.perf_counter() - start)
-
-    def record(self, rollout: Rollout, metrics: dict[str, float]) -> None:
-        """End an iteration: check it, log it, and checkpoint or film if it is time."""
-        for tag, value in metrics.items():
-            if not math.isfinite(value):
-                raise FloatingPointError(f"{tag} is {value} at step {rollout.global_step}")
-        quarters = [4 * step // self.args.total_timesteps for step in (self.global_step, rollout.global_step)]
-        progress, now = self.progress, time.perf_counter()
-        progress["iteration"] += 1
-        progress["seconds"] += now - self.clock
-        progress["episodes"] += len(rollout.episodes)
-        progress["recent_returns"] = [*progress["recent_returns"], *(e.score for e in rollout.episodes)][-100:]
-        self.global_step, self.clock = rollout.global_step, now
-        self.logs.write(rollout.episodes, metrics)
-        if now - self.saved_at >= self.args.checkpoint_interval:
-            self.checkpoint()
-        if self.args.capture_video and quarters[0] < quarters[1] < 4:  # `finish` films the last one
-            start = time.perf_counter()
-            self.logs.video(self.film())
-            self.clock += time.perf_counter() - start  # `seconds` counts training alone
-
-    def summary(self) -> dict[str, Any]:
-        seconds, recent = self.progress["seconds"], self.progress["recent_returns"]
-        summary = dict(global_step=self.global_step, seconds=seconds, sps=self.global_step / (seconds or 1))
-        return summary | {"train_return": fmean(recent) if recent else None}
-
-    def finish(self) -> dict[str, Any]:
-        self.checkpoint()
-        self.logs.bar.close()
-        write_atomically(self.folder / "summary.json", self.summary())
-        print(f"Trained {self.global_step:,} steps in {self.progress['seconds']:,.1f} s: {self.logs.status()}")
-        if self.args.eval_episodes:
-            self.logs.pending["eval/episodic_return"] = list(self.score()["returns"])
-            self.logs.flush()
-        if self.args.capture_video:
-            self.logs.video(self.film())
-        return self.summary()
-
-    def evaluate(self) -> dict[str, Any]:
-        """What --eval-only does. It takes no lock, so the run may be training meanwhile."""
-        check_video(self.agent, self.args)
-        if self.args.capture_video:
-            if not os.access(self.folder, os.W_OK):
-                raise UsageError(f"cannot write a video to {self.folder}: evaluate a copy of the folder")
-            print(f"Video: {self.film()}")
-        return self.score() if self.args.eval_episodes else {}
-
-    def score(self) -> dict[str, Any]:
-        result = play(self.agent, self.args, self.args.eval_episodes)
-        result["global_step"] = self.global_step
-        returns, capped = result["returns"], f", {result['capped']} stopped at the cap (--eval-max-steps)"
-        line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
-        print(line + capped * bool(result["capped"]))
-        try:
-            write_atomically(self.folder / "eval.json", result)
-        except OSError as error:  # it may be someone else's folder
-            print(f"Warning: eval.json is not saved: {error}", file=sys.stderr)
-        return result
-
-    def film(self) -> Path:
-        path = self.folder / "videos" / f"step-{self.global_step:010}.mp4"
-        path.parent.mkdir(exist_ok=True)
-        play(self.agent, self.args, 1, path)
-        return path
 
 
 def stored_flags(args: Args) -> dict[str, Any]:
@@ -1150,87 +1248,295 @@ def write_atomically(path: Path, content: bytes | dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def share_checkpoint(folder: str | None) -> dict[str, Any]:
+    """Rank 0 reads for all, so that other machines need not share its disk."""
+    with ranks.together():
+        stored = read_checkpoint(folder) if ranks.rank == 0 else {}
+    return ranks.broadcast(stored)
+
+
 def read_checkpoint(folder: str | None) -> dict[str, Any]:
-    """The folder's checkpoint, or an empty dict if it has none."""
+    """The folder's checkpoint in today's layout, or an empty dict if it has none."""
     if folder is None or not os.path.exists(path := Path(folder, "checkpoint.pt")):
         return {}
     try:
         data = path.read_bytes()  # in one read, as a live run may replace it
         if zipfile.ZipFile(io.BytesIO(data)).testzip():
             raise ValueError("wrong checksum")
-        checkpoint = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        if checkpoint["format"] <= FORMAT:
-            return checkpoint | {key: checkpoint[key] for key in ("agent", "args", "progress")}  # or it is not ours
+        stored = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        if stored["format"] <= FORMAT:
+            stored = from_format_1(stored) if stored["format"] == 1 else stored
+            return stored | {key: stored[key] for key in ("agent", "args", "progress")}  # or it is not ours
     except Exception as error:  # damage shows up as almost any type of error
         raise UsageError(f"cannot read {path} ({error}): restore a backup, or use another folder") from error
-    raise UsageError(f"{path} has the newer format {checkpoint['format']}: run the script that is stored beside it")
+    raise UsageError(f"{path} has the newer format {stored['format']}: run the script that is stored beside it")
 
 
-def check_same_experiment(args: Args, checkpoint: dict[str, Any]) -> None:
-    stored, script = checkpoint["args"], Path(args.run_dir or "", checkpoint["progress"]["script"])
+def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had other names, in the same order, and one more input to each LSTM, which was never trained."""
+    weights = stored["agent"]
+    optimizers = [part for part in stored.values() if isinstance(part, dict) and "param_groups" in part]
+    for index, key in enumerate(key for key in list(weights) if not key.endswith((".sums", ".mean", ".std"))):
+        if key.endswith("lstm.weight_ih_l0"):
+            for state in (optimizer["state"].get(index, {}) for optimizer in optimizers):
+                state |= {name: x[:, :-1].contiguous() for name, x in state.items() if x.shape == weights[key].shape}
+            weights[key] = weights[key][:, :-1]
+    renames = {r"core\.lstm\.(\w+)_l0": r"memory.cell.\1", "^return_scale": "reward_scaler.statistics"}
+    renames |= {r"^(actor|critic)\.first": r"\1.0", r"^(actor|critic)\.second": r"\1.2"}
+    for old, new in renames.items():
+        weights = {re.sub(old, new, key): x for key, x in weights.items()}
+    return stored | {"agent": weights, "training_only": ["aux_layer"]}
+
+
+def check_same_experiment(args: Args, stored: dict[str, Any]) -> None:
+    flags, script = stored["args"], Path(args.run_dir or "", stored["progress"]["script"])
     is_same_script = script.exists() and script.read_bytes() == Path(__file__).read_bytes()
-    if stored.keys() - vars(args).keys() and not (is_same_script or args.eval_only):
+    if flags.keys() - vars(args).keys() and not (is_same_script or args.eval_only):
         raise UsageError(f"a script with other flags started this run: continue it with {script}")
-    for name, value in vars(args).items():
-        if name not in FREE_FLAGS and stored.get(name, value) != value:
+    for name, marks in flag_marks().items():
+        if "free" not in marks and flags.get(name, value := getattr(args, name)) != value:
             raise UsageError(
-                f"--{name.replace('_', '-')} is {stored[name]} in {args.run_dir}, and {value} would be another "
+                f"--{name.replace('_', '-')} is {flags[name]} in {args.run_dir}, and {value} would be another "
                 "experiment: leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
             )
     if script.exists() and not is_same_script:
         print(f"Note: this script differs from {script}, which started the run.")
 
 
-def load_weights(agent: Agent, checkpoint: dict[str, Any], folder: str | None) -> None:
-    if not checkpoint:
+def training_only(agent: nn.Module) -> list[str]:
+    """The parts that an agent says it can act without. Another script's agent need not have them."""
+    return list(getattr(agent, "training_only", []))
+
+
+def load_weights(agent: nn.Module, stored: dict[str, Any], folder: str | None) -> None:
+    if not stored:
         raise UsageError(f"no checkpoint.pt in {folder}: --init-from needs the folder of a run")
-    ours, theirs = ({(key, x.shape) for key, x in each.items()} for each in (agent.state_dict(), checkpoint["agent"]))
-    if odd := [key for key, _ in ours ^ theirs if not key.startswith("aux_")]:  # acting needs no auxiliary layer
+    ours, theirs = ({(key, x.shape) for key, x in each.items()} for each in (agent.state_dict(), stored["agent"]))
+    optional = {*training_only(agent), *stored["training_only"]}
+    if odd := [key for key, _ in ours ^ theirs if key.split(".")[0] not in optional]:
         raise UsageError(f"the network in {folder} differs at {min(odd)}: use that run's script and network flags")
-    agent.load_state_dict(checkpoint["agent"], strict=False)
+    agent.load_state_dict(stored["agent"], strict=False)
 
 
-# ---- Logs ------------------------------------------------------------------------------------------------------------
+# ---- Running and logging ---------------------------------------------------------------------------------------------
+
+
+@contextmanager
+def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
+    """Open the training environments and the folder, and save if a signal stops the run. Rank 0 alone has files."""
+    args, step, share = checkpoint.args, checkpoint.global_step, checkpoint.args.num_envs // ranks.size
+    with ExitStack() as cleanup:
+        catch_signals(cleanup)
+        with ranks.together():
+            buffer_size = check_room(checkpoint.agent, args)
+            if ranks.rank == 0:
+                check_wandb(args)
+                check_video(checkpoint.agent, args)
+            else:  # the checkpoint holds rank 0's generators
+                seed_generators(*seed_stream(args, f"rank {ranks.rank} from {step}", 1))
+            seeds = seed_stream(args, f"training from {step}", args.num_envs)[ranks.rank * share :][:share]
+            envs = Envs(cleanup.enter_context(open_envs(args, seeds)), args, device_of(checkpoint.agent))
+            envs.reset()
+        with ranks.together():
+            if ranks.rank == 0:
+                open_folder(checkpoint, cleanup)
+                describe(checkpoint, envs, buffer_size)
+            run = Run(checkpoint, envs, Logs(checkpoint, cleanup) if ranks.rank == 0 else None)
+        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of torch's
+        cleanup.callback(gc.unfreeze)
+        try:
+            yield run
+        except SystemExit:
+            if run.logs:
+                run.save(run.logs)
+                command = shlex.join([*ranks.launcher, os.path.relpath(__file__), "--run-dir", str(checkpoint.folder)])
+                tqdm.write(f"Saved at step {run.global_step:,}. To continue: {command}")
+            raise
+
+
+def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
+    """Lock the folder, and write what describes the run."""
+    folder, progress = checkpoint.folder, checkpoint.progress
+    script = folder / progress["script"]
+    for path in folder / "config.json", folder / "episodes.csv", script:
+        if os.path.exists(path) and not os.path.exists(folder / "checkpoint.pt"):
+            raise UsageError(f"{path} is in the way, and there is no checkpoint to continue: use another --run-dir")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        if read_checkpoint(str(folder)).get("progress", progress)["seconds"] != progress["seconds"]:
+            raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
+        checkpoint.save()
+    except filelock.Timeout:
+        raise UsageError(f"a live run holds {folder}: stop it, or use another --run-dir") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder} ({error}): use another --run-dir") from error
+    if not script.exists():
+        write_atomically(script, Path(__file__).read_bytes())
+    versions = {package.name: package.version for package in importlib.metadata.distributions()}
+    config = dict(args=stored_flags(checkpoint.args), command=sys.orig_argv, versions=versions)
+    write_atomically(folder / "config.json", config)
+    if checkpoint.global_step < checkpoint.args.total_timesteps:
+        (folder / "summary.json").unlink(missing_ok=True)
+
+
+def describe(checkpoint: Checkpoint, envs: Envs, buffer_size: int) -> None:
+    args, agent, vector = checkpoint.args, checkpoint.agent, envs.vector
+    kinds = {kind for module in agent.modules() if isinstance(module, Encoder) for kind in module.kinds}
+    network = " + ".join(sorted(kinds) + ["memory"] * bool(agent.initial_state(1)))
+    print(f"{args.env_id} on {type(vector).__name__}, preset {args.preset}")
+    print(f"  observations  {textwrap.shorten(str(vector.single_observation_space), 200)}")
+    if dropped := leaves(vector.single_observation_space).keys() - envs.readers.keys():
+        print(f"                text is dropped: {', '.join(sorted(dropped))}")
+    print(f"  actions       {vector.single_action_space}")
+    print(f"  network       {network}, {sum(p.numel() for p in agent.parameters()):,} parameters")
+    print(f"  device        {device_of(agent)}, {torch.get_num_threads()} thread(s), {ranks.size} rank(s)")
+    print(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
+    print(f"  folder        {checkpoint.folder}, from step {checkpoint.global_step:,}", flush=True)
+
+
+class Run:
+    """Training in progress: it counts the iterations, and knows when to log, save and film."""
+
+    def __init__(self, checkpoint: Checkpoint, envs: Envs, logs: Logs | None) -> None:
+        self.checkpoint, self.envs, self.logs = checkpoint, envs, logs
+        self.args, self.progress = checkpoint.args, checkpoint.progress
+        self.clock = self.saved_at = time.perf_counter()
+        self.warned = set[str]()
+
+    @property
+    def global_step(self) -> int:
+        return self.checkpoint.global_step
+
+    @contextmanager
+    def timed(self, tag: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.logs:
+            self.logs.pending[tag].append(time.perf_counter() - start)
+
+    def warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if self.logs and message not in self.warned:
+                self.warned.add(message)
+                tqdm.write(f"Warning: {message}", file=sys.stderr)
+
+    def show(self, label: str) -> None:
+        if self.logs:
+            self.logs.bar.set_description_str(label)
+
+    def record(self, rollout: dict[str, Any], metrics: dict[str, Any]) -> None:
+        """A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
+        counts, ended = zip(*ranks.gather((rollout["valid"].sum(1).tolist(), self.envs.take_episodes())), strict=True)
+        rows = map(sum, itertools.zip_longest(*counts, fillvalue=0))
+        before, *steps = itertools.accumulate(rows, initial=self.global_step)  # the global step after each row
+        episodes = sorted((Episode(steps[e.step], *e[1:]) for each in ended for e in each), key=lambda e: e.step)
+        histograms = {tag: x for tag, x in metrics.items() if isinstance(x, Tensor) and x.numel() and x.ndim == 2}
+        numbers = {tag: float(x) for tag, x in metrics.items() if tag not in histograms}
+        with ranks.together():
+            check_finite(rollout, steps)
+        with ranks.together():
+            for tag, number in numbers.items():
+                if not math.isfinite(number):
+                    raise FloatingPointError(f"{tag} is {number} at step {steps[-1]}")
+            self.advance(steps[-1], episodes)
+            if self.logs:
+                self.logs.write(episodes, numbers)
+                self.logs.write_histograms(histograms, rollout["valid"], before)
+                self.save_and_film(self.logs, before)
+
+    def advance(self, global_step: int, episodes: list[Episode]) -> None:
+        progress, now = self.progress, time.perf_counter()
+        progress["iteration"] += 1
+        progress["seconds"] += now - self.clock
+        progress["episodes"] += len(episodes)
+        progress["recent_returns"] = [*progress["recent_returns"], *(e.score for e in episodes)][-100:]
+        self.checkpoint.global_step, self.clock = global_step, now
+
+    def save_and_film(self, logs: Logs, previous_step: int) -> None:
+        if self.clock - self.saved_at >= self.args.checkpoint_interval:
+            self.save(logs)
+        quarters = [4 * step // self.args.total_timesteps for step in (previous_step, self.global_step)]
+        if self.args.capture_video and quarters[0] < quarters[1] < 4:  # `finish` films the last one
+            start = time.perf_counter()
+            logs.video(film(self.checkpoint))
+            self.clock += time.perf_counter() - start  # `seconds` counts training alone
+
+    def save(self, logs: Logs) -> None:
+        logs.flush()  # first, so that the logs are never behind the checkpoint
+        self.checkpoint.save()
+        self.saved_at = time.perf_counter()
+
+    def finish(self) -> dict[str, Any]:
+        if not (logs := self.logs):
+            return {"global_step": self.global_step}
+        self.save(logs)
+        logs.bar.close()
+        write_atomically(self.checkpoint.folder / "summary.json", logs.summary())
+        print(f"Trained {self.global_step:,} steps in {self.progress['seconds']:,.1f} s: {logs.status()}")
+        if self.args.eval_episodes:
+            logs.pending["eval/episodic_return"] = list(score(self.checkpoint)["returns"])
+            logs.flush()
+        if self.args.capture_video:
+            logs.video(film(self.checkpoint))
+        return logs.summary()
+
+
+def check_finite(rollout: dict[str, Any], steps: list[int]) -> None:
+    floats = {f"observation ({key})": x for key, x in rollout["obs"].items() if x.is_floating_point()}
+    for name, x in (floats | {"reward": rollout["reward"]}).items():
+        if not math.isfinite(x.sum()) and (rows := x.isfinite().logical_not().nonzero()[:, 0]).numel():
+            t = max(0, int(rows[0]) + len(rollout["reward"]) - len(x))  # observations have one more row in front
+            raise FloatingPointError(f"the environment gave a NaN or infinite {name} at step {steps[t]}")
 
 
 class Logs:
-    """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the files back to the run's step."""
+    """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the files back to the checkpoint."""
 
-    def __init__(self, run: Run, stack: ExitStack) -> None:
-        self.run, self.args, step = run, run.args, run.global_step
+    def __init__(self, checkpoint: Checkpoint, cleanup: ExitStack) -> None:
+        self.checkpoint, self.args, folder, step = (
+            checkpoint,
+            checkpoint.args,
+            checkpoint.folder,
+            checkpoint.global_step,
+        )
         self.charted_at, self.printed_at = step, time.monotonic()
-        self.pending, self.warned = defaultdict[str, list[float]](list), set[str]()
-        self.csv = stack.enter_context((run.folder / "episodes.csv").open("a+b"))
+        self.pending = defaultdict[str, list[float]](list)
+        self.csv = cleanup.enter_context((folder / "episodes.csv").open("a+b"))
         self.csv.seek(0)
-        size = sum(map(len, itertools.islice(self.csv, 1 + run.progress["episodes"]))) if step else 0
+        size = sum(map(len, itertools.islice(self.csv, 1 + checkpoint.progress["episodes"]))) if step else 0
         self.csv.truncate(size)
         self.csv.write(b"" if size else b"global_step,return,length,seconds\n")
-        if any(run.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
-        self.board = stack.enter_context(SummaryWriter(run.folder, purge_step=step and step + 1, flush_secs=10))
-        flags = textwrap.indent(json.dumps(stored_flags(run.args), indent=2), "    ")  # or it is read as Markdown
+        self.board = cleanup.enter_context(SummaryWriter(folder, purge_step=step and step + 1, flush_secs=10))
+        flags = textwrap.indent(json.dumps(stored_flags(self.args), indent=2), "    ")  # or it is read as Markdown
         self.board.add_text("hyperparameters", flags, step)
-        self.wandb = stack.enter_context(start_wandb(run)) if run.args.track else None
-        bar = tqdm(total=run.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
-        self.bar = stack.enter_context(bar)
+        self.wandb = cleanup.enter_context(start_wandb(checkpoint)) if self.args.track else None
+        bar = tqdm(total=self.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
+        self.bar = cleanup.enter_context(bar)
 
     def write(self, episodes: list[Episode], metrics: dict[str, float]) -> None:
-        seconds = f"{self.run.progress['seconds']:.3f}"
-        self.csv.write("".join(f"{e.global_step},{e.score},{e.length},{seconds}\n" for e in episodes).encode())
+        step, seconds = self.checkpoint.global_step, self.checkpoint.progress["seconds"]
+        self.csv.write("".join(f"{e.step},{e.score},{e.length},{seconds:.3f}\n" for e in episodes).encode())
         self.pending["charts/episodic_return"] += [e.score for e in episodes]
         self.pending["charts/episodic_length"] += [e.length for e in episodes]
         self.pending["charts/success_rate"] += [e.success for e in episodes if not math.isnan(e.success)]
-        self.pending["charts/SPS"] = [self.run.global_step / self.run.progress["seconds"]]
+        self.pending["charts/SPS"] = [step / seconds]
         for tag, value in metrics.items():
             self.pending[tag].append(value)
-        for message in set(diagnose(self.run.agent, metrics, self.args)) - self.warned:
-            self.warned.add(message)
-            tqdm.write(f"Warning: {message}", file=sys.stderr)
-        if self.run.global_step - self.charted_at >= self.args.log_interval:
+        if step - self.charted_at >= self.args.log_interval:
             self.chart()
 
+    def write_histograms(self, histograms: dict[str, Tensor], valid: Tensor, previous_step: int) -> None:
+        """Once in every --log-interval steps, and with few bins, as event files grow."""
+        step, interval = self.checkpoint.global_step, max(1, self.args.log_interval)
+        if previous_step // interval < step // interval and valid.any():
+            for tag, x in histograms.items():
+                self.board.add_histogram(tag, x[valid], step, bins=20)
+
     def chart(self) -> None:
-        self.charted_at = step = self.run.global_step
+        self.charted_at = step = self.checkpoint.global_step
         point = {tag: fmean(values) for tag, values in self.pending.items() if values}
         self.pending.clear()
         self.csv.flush()
@@ -1250,8 +1556,13 @@ class Logs:
         self.board.flush()
         os.fsync(self.csv.fileno())
 
+    def summary(self) -> dict[str, Any]:
+        step, progress = self.checkpoint.global_step, self.checkpoint.progress
+        summary = dict(global_step=step, seconds=progress["seconds"], sps=step / (progress["seconds"] or 1))
+        return summary | {"train_return": fmean(progress["recent_returns"]) if progress["recent_returns"] else None}
+
     def status(self) -> str:
-        summary = self.run.summary()
+        summary = self.summary()
         score = "no episode has ended" if summary["train_return"] is None else f"return {summary['train_return']:,.2f}"
         return f"{score}, {summary['sps']:,.0f} steps/s"
 
@@ -1259,51 +1570,7 @@ class Logs:
         if self.wandb:
             import wandb
 
-            self.wandb.log({"video": wandb.Video(str(path), format="mp4"), "global_step": self.run.global_step})
-
-
-def describe(run: Run, envs: VectorEnv, buffer_size: int) -> None:
-    args, encoder, parameters = run.args, run.agent.encoder, list(run.agent.parameters())
-    network = " + ".join(sorted(encoder.kinds) + ["lstm"] * bool(args.lstm_size))
-    print(f"{args.env_id} on {type(envs).__name__}, preset {args.preset}")
-    print(f"  observations  {textwrap.shorten(str(envs.single_observation_space), 200)}")
-    if dropped := leaves(envs.single_observation_space).keys() - encoder.spaces.keys():
-        print(f"                text is dropped: {', '.join(sorted(dropped))}")
-    print(f"  actions       {envs.single_action_space}")
-    print(f"  network       {network}, {sum(p.numel() for p in parameters):,} parameters")
-    print(f"  device        {parameters[0].device}, {torch.get_num_threads()} thread(s)")
-    print(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
-    print(f"  folder        {run.folder}, from step {run.global_step:,}", flush=True)
-
-
-@torch.no_grad()
-def loss_means(weights: Tensor, **terms: Tensor) -> dict[str, Tensor]:
-    """Per-step quantities as numbers to log. They stay on the device until `average`."""
-    means = torch.stack(list(terms.values())).flatten(1) @ weights.flatten()
-    return {f"losses/{name}": mean for name, mean in zip(terms, means.unbind(), strict=True)}
-
-
-def average(history: list[dict[str, Tensor]]) -> dict[str, float]:
-    return {tag: fmean(torch.stack([each[tag] for each in history]).tolist()) for tag in history[0]} if history else {}
-
-
-def value_metrics(values: Tensor, returns: Tensor, valid: Tensor) -> dict[str, float]:
-    rows = torch.stack([values, returns, returns - values])[:, valid].double()
-    if not rows.numel():
-        return {}
-    (_, spread, error), (value_mean, _, _) = (x.tolist() for x in torch.std_mean(rows, 1, correction=0))
-    explained = {"losses/explained_variance": 1 - (error / spread) ** 2} if spread > 1e-5 else {}
-    return {"rollout/value_mean": value_mean} | explained
-
-
-def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[str]:
-    """Warnings about settings that run without an error and learn badly."""
-    value_loss = metrics.get("losses/value_loss", 0)
-    is_shared = args.lstm_size or agent.encoder.kinds != {"mlp"}
-    if is_shared and args.vf_coef * value_loss > 100:
-        yield "the value loss swamps the policy's in their shared layers: use --norm-reward or lower --vf-coef"
-    if args.clip_vloss and math.sqrt(2 * value_loss) > 30 * args.clip_coef:
-        yield "the value clip is far below the scale of the returns: use --no-clip-vloss or --norm-reward"
+            self.wandb.log({"video": wandb.Video(str(path), format="mp4"), "global_step": self.checkpoint.global_step})
 
 
 def check_wandb(args: Args) -> None:
@@ -1318,41 +1585,71 @@ def check_wandb(args: Args) -> None:
             raise UsageError(f"--track cannot start: {error}") from error
 
 
-def start_wandb(run: Run) -> Any:
+def start_wandb(checkpoint: Checkpoint) -> Any:
     import wandb
 
-    project, entity, folder = run.args.wandb_project_name, run.args.wandb_entity, run.folder
-    tracker = wandb.init(entity, project, dir=folder, name=folder.name, id=run.progress["id"], resume="allow")
-    tracker.config.update(stored_flags(run.args), allow_val_change=True)
+    args, folder, progress = checkpoint.args, checkpoint.folder, checkpoint.progress
+    project, entity = args.wandb_project_name, args.wandb_entity
+    tracker = wandb.init(entity, project, dir=folder, name=folder.name, id=progress["id"], resume="allow")
+    tracker.config.update(stored_flags(args), allow_val_change=True)
     tracker.define_metric("*", step_metric="global_step")
-    tracker.save(folder / run.progress["script"], base_path=folder, policy="now", glob=False)
+    tracker.save(folder / progress["script"], base_path=folder, policy="now", glob=False)
     return tracker
 
 
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
 
 
+def evaluate(checkpoint: Checkpoint) -> dict[str, Any]:
+    """It takes no lock, so the run may be training meanwhile."""
+    if ranks.rank > 0:
+        return {}
+    check_video(checkpoint.agent, checkpoint.args)
+    if checkpoint.args.capture_video:
+        if not os.access(checkpoint.folder, os.W_OK):
+            raise UsageError(f"cannot write a video to {checkpoint.folder}: evaluate a copy of the folder")
+        print(f"Video: {film(checkpoint)}")
+    return score(checkpoint) if checkpoint.args.eval_episodes else {}
+
+
+def score(checkpoint: Checkpoint) -> dict[str, Any]:
+    result = play(checkpoint.agent, checkpoint.args, checkpoint.args.eval_episodes)
+    result["global_step"] = checkpoint.global_step
+    returns, capped = result["returns"], f", {result['capped']} stopped at the cap (--eval-max-steps)"
+    line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
+    print(line + capped * bool(result["capped"]))
+    try:
+        write_atomically(checkpoint.folder / "eval.json", result)
+    except OSError as error:  # it may be someone else's folder
+        print(f"Warning: eval.json is not saved: {error}", file=sys.stderr)
+    return result
+
+
+def film(checkpoint: Checkpoint) -> Path:
+    path = checkpoint.folder / "videos" / f"step-{checkpoint.global_step:010}.mp4"
+    path.parent.mkdir(exist_ok=True)
+    play(checkpoint.agent, checkpoint.args, 1, path)
+    return path
+
+
 def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> dict[str, Any]:
     """Play whole episodes on the CPU, one after another, so that short ones are not over-counted."""
     agent, (env_seed, seed) = copy.deepcopy(agent).cpu().eval(), seed_stream(args, "evaluation", 2)
     result: dict[str, Any] = {"returns": [], "lengths": [], "capped": 0}
-    with ExitStack() as stack, torch.inference_mode():
-        stack.callback(set_generators, get_generators())  # training goes on as if this had never happened
+    with ExitStack() as cleanup, torch.inference_mode():
+        cleanup.callback(set_generators, get_generators())  # training goes on as if this had never happened
         seed_generators(seed)
-        envs = stack.enter_context(filming(args, env_seed, video) if video else open_envs(args, [env_seed]))
+        vector = cleanup.enter_context(filming(args, env_seed, video) if video else open_envs(args, [env_seed]))
+        envs = Envs(vector, args, device_of(agent))
         for _ in range(episodes):
-            obs, memory = envs.reset()[0], torch.zeros(1, agent.memory_size)
-            score, length, ended = 0.0, 0, False
-            while not ended and length < args.eval_max_steps:
-                check_signals()
-                tensors = {key: torch.tensor(x.copy()) for key, x in agent.encoder.arrays(obs).items()}
-                noise = agent.head.noise(1)
-                action, _, memory = agent.act(tensors, memory, noise.zero_() if args.eval_greedy else noise)
-                obs, reward, terminated, truncated, _ = envs.step(agent.head.to_env(action))
-                score, length, ended = score + float(reward[0]), length + 1, bool(terminated[0] or truncated[0])
-            result["returns"].append(score)
-            result["lengths"].append(length)
-            result["capped"] += not ended
+            envs.reset()
+            state = agent.initial_state(1)
+            while not envs.episodes and envs.steps < args.eval_max_steps:
+                policy, _, state = agent(envs.observe() | {"state": state})
+                envs.step(policy.mode if args.eval_greedy else policy.sample())
+            result["returns"].append(envs.episodes[0].score if envs.episodes else envs.score.item())
+            result["lengths"].append(envs.steps)
+            result["capped"] += not envs.episodes
     return result
 
 
@@ -1361,19 +1658,19 @@ def filming(args: Args, seed: int, path: Path) -> Iterator[VectorEnv]:
     """One environment, for one episode, that adds a frame to the video at each step."""
     import imageio.v2 as imageio
 
-    with ExitStack() as stack:
+    with ExitStack() as cleanup:
         twin = None
         if env_family(args) == "atari" and args.vectorization != "envpool":
             # ALE cannot render, so a twin with the same seed plays the same game in colour.
             colour = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
-            twin = stack.enter_context(open_envs(args, [seed], **colour))
+            twin = cleanup.enter_context(open_envs(args, [seed], **colour))
             twin.reset()
-        envs = stack.enter_context(open_envs(args, [seed], **({} if twin else {"render_mode": "rgb_array"})))
+        envs = cleanup.enter_context(open_envs(args, [seed], **({} if twin else {"render_mode": "rgb_array"})))
         fps = envs.metadata.get("render_fps", 15)
-        writer = stack.enter_context(imageio.get_writer(path, format="FFMPEG", fps=fps, macro_block_size=2))
+        writer = cleanup.enter_context(imageio.get_writer(path, format="FFMPEG", fps=fps, macro_block_size=2))
 
         class Filmed(gym.vector.VectorWrapper):
-            def step(self, actions: Array) -> Any:
+            def step(self, actions: np.ndarray) -> Any:
                 result = envs.step(actions)
                 writer.append_data(twin.step(actions)[0][0, 0] if twin else np.asarray(envs.render())[0])
                 return result
@@ -1404,7 +1701,9 @@ def main() -> None:
     try:
         train(parse_args())
     except (UsageError, FloatingPointError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        if ranks.rank % ranks.local_size == 0:  # once on each machine
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        ranks.gather(None)  # wait for the message: a launcher ends all ranks when the first one exits
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 

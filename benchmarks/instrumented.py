@@ -28,9 +28,8 @@ def time_calls(owner: Any, name: str) -> list[float]:
 
 def overhead(script: Any, args: Any) -> dict[str, float]:
     """Timed directly: a few per cent would vanish in the noise between a run with logs and one without."""
-    calls = [(script.Run, "record"), (script, "value_metrics"), (script, "log_histograms")]
-    logging = [time_calls(owner, name) for owner, name in calls if hasattr(owner, name)]
-    checkpoints = time_calls(script.Run, "checkpoint")
+    logging = [time_calls(script.Run, "record"), time_calls(script, "value_metrics")]
+    checkpoints = time_calls(script.Run, "save")
     seconds = script.train(args)["seconds"]
     return {"logging": sum(map(sum, logging)) / seconds, "checkpoints": checkpoints[-1] / args.checkpoint_interval}
 
@@ -77,5 +76,6 @@ def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
 
 if __name__ == "__main__":
     function = {each.__name__: each for each in (overhead, turns, floor, auxiliary_memory)}[sys.argv[1]]
-    module = importlib.import_module(sys.argv[2])
+    sys.path.append(str(Path(sys.argv[2]).parent))  # SCRIPT is a module's name or a file
+    module = importlib.import_module(Path(sys.argv[2]).stem)
     print(json.dumps(function(module, module.parse_args(sys.argv[3:]))))

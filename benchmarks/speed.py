@@ -1,14 +1,18 @@
-"""Speed against Stable-Baselines3 and SBX, across ranks and sizes, as Markdown tables. Run it on an idle machine.
+"""Speed against peers and earlier commits, across ranks and sizes, as Markdown tables. Run it on an idle machine.
 
     python benchmarks/speed.py                       # everything
     python benchmarks/speed.py peers --rows cartpole
+    python benchmarks/speed.py commit --commit HEAD~1
 
 The contestants take turns, and each ratio is the median over the rounds, so that drift in the machine cancels.
 """
 
 import argparse
 import math
+import subprocess
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, median, quantiles
 from typing import Any
 
@@ -54,6 +58,21 @@ def peers(args: argparse.Namespace) -> None:
             ours.memory,
             theirs.memory,
         )
+
+
+def commit(args: argparse.Namespace) -> None:
+    """What a change to the scripts has cost or gained."""
+    print_header("Work", "Steps/s", f"At {args.commit}", "Ratio (quartiles)", "Rounds", "MiB", f"MiB at {args.commit}")
+    for work in map(WORKLOADS.__getitem__, args.rows):
+        with tempfile.TemporaryDirectory() as folder:
+            earlier = Path(folder, "earlier.py")
+            earlier.write_bytes(subprocess.check_output(["git", "show", f"{args.commit}:{work.script}.py"], cwd=ROOT))
+            flags = [*work.flags(), "--total-timesteps", 1e9]
+            scripts = {"now": work.script, "then": earlier}
+            results = contest({name: [INSTRUMENTED, "turns", x, *flags] for name, x in scripts.items()}, args.seconds)
+        now, then = results["now"], results["then"]
+        cells = median(now.speeds), median(then.speeds), ratio(now.speeds, then.speeds), len(now.speeds)
+        print_row(work.title, *cells, now.memory, then.memory)
 
 
 def sbx(args: argparse.Namespace) -> None:
@@ -129,11 +148,12 @@ def scaling(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (peers, sbx, solve, overhead, ranks, stragglers, scaling)}
+    tables = {table.__name__: table for table in (peers, commit, sbx, solve, overhead, ranks, stragglers, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=45, help="for each row of `peers` and `sbx`; default: 45")
+    parser.add_argument("--seconds", type=float, default=45, help="for each row that takes turns; default: 45")
+    parser.add_argument("--commit", default="HEAD", help="the scripts that `commit` compares with; default: HEAD")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time --compile too")
     args = parser.parse_args()
     if unknown := set(args.tables) - tables.keys():

@@ -16,11 +16,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ["ppo", "ppo_multigpu", "ppg", "a2c_gae"]
+
+# The plumbing is the same text in all four, so its tests run on one.
+plumbing, every_script = pytest.mark.scripts("ppo"), pytest.mark.scripts(*SCRIPTS)
 
 # Forking from a process that has already imported torch saves seconds on every launch.
 FORK = multiprocessing.get_context("forkserver")
@@ -175,20 +179,27 @@ def has_clean_logs(folder):
 
 
 class Setup:
-    """A script's agent and collector, for tests that call its functions."""
+    """A script's agent and environments, for tests that call its functions."""
 
     def __init__(self, script, *flags):
         self.module, self.args = script.module, script.args(*flags)
         self.agent = self.module.make_agent(self.args)
-        self.envs = self.module.make_envs(self.args, list(range(self.args.num_envs)), self.args.env_kwargs)
-        self.collector = self.module.Collector(self.envs, self.agent, self.args)
+        vector = self.module.make_envs(self.args, list(range(self.args.num_envs)), self.args.env_kwargs)
+        self.envs, self.state = self.module.Envs(vector, self.args, torch.device("cpu")), None
+        self.envs.reset()
 
     def collect(self):
-        return self.collector.collect(0)
+        extra = [self.module.Stragglers(self.args)] if hasattr(self.module, "Stragglers") else []
+        state = self.state or self.agent.initial_state(self.args.num_envs)
+        rollout, self.state = self.module.collect(self.agent, self.envs, state, self.args.num_steps, *extra)
+        return rollout
+
+    def rewards(self, rollout):
+        return self.module.learning_rewards(self.agent, rollout, self.args)
 
     def batch(self, rollout=None):
-        extra = [0.0] if hasattr(self.args, "average_reward_lr") else []
-        return self.module.make_batch(self.agent, rollout or self.collect(), *extra, self.args)
+        rollout = rollout or self.collect()
+        return self.module.make_batch(rollout, self.rewards(rollout), self.args)
 
     def perturb(self, scale=0.1):
         """Move the weights, so that ratios differ from 1 and no gradient is zero by symmetry."""
@@ -197,6 +208,5 @@ class Setup:
                 parameter.add_(scale * torch.randn_like(parameter))
 
     def outputs(self, batch):
-        features = self.agent(batch.obs, batch.memory, batch.valid)
-        policy_features, value_features = features if isinstance(features, tuple) else (features, features)
-        return self.agent.policy(policy_features), self.agent.value(value_features)
+        policy, features, _ = self.agent(batch)
+        return policy, self.agent.values(features)["value"]

@@ -128,6 +128,34 @@ class Final(Probe):
         return 1, self.t == 3
 
 
+class Costly(Probe):
+    """Three steps, which earn 1 each, and cost 2, 4 and 6 in info["cost"]."""
+
+    def observe(self):
+        return float(self.t)
+
+    def outcome(self, action):
+        return 1, self.t == 3
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": 2 * self.t}
+
+
+class Lock(Probe):
+    """A row of rooms. One action of four leads on from each, and the others back to the first. Only the last pays."""
+
+    observation_space, action_space = spaces.Discrete(13), spaces.Discrete(4)
+    combination = 2, 0, 3, 3, 1, 0, 2, 1, 3, 0, 1, 2
+
+    def observe(self):
+        self.room = self.room if self.t else 0
+        return self.room
+
+    def outcome(self, action):
+        self.room = self.room + 1 if action == self.combination[self.room] else 0
+        return self.room == 12, self.room == 12 or self.t == 30
+
+
 class Counter(Probe):
     """Every episode has a return of its own, so that a repeated row shows. Action 1 earns 1 more."""
 

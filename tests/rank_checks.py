@@ -1,6 +1,7 @@
 """Checks that need to look inside several ranks. test_ranks.py launches this under torchrun."""
 
 import itertools
+import math
 
 import torch
 from harness import ROOT, Script, Setup, words
@@ -9,49 +10,55 @@ from reference import gradient
 import ppo
 import ppo_multigpu as multi
 
-RANK, WORLD_SIZE = multi.RANK, multi.WORLD_SIZE
+ranks = multi.ranks
+RANK, WORLD_SIZE = ranks.rank, ranks.size
 
 
 def own_share(*flags):
     """Every rank collects the same 12 environments alone, with ppo.py, and keeps its own."""
     setup = Setup(Script(ROOT / "ppo.py"), "--env-id probes:Random-v0 --num-envs 12 --ent-coef 0.1", *flags)
-    batch = setup.batch().map(lambda x: x.chunk(WORLD_SIZE, 1)[RANK])
-    batch.valid[2:] &= RANK > 0  # as if rank 0 had been cut short
+    steps = 2 if RANK == 0 else None  # as if rank 0 had been cut short
+    batch = ppo.tree_map(lambda x: x.chunk(WORLD_SIZE, 1)[RANK][:steps], setup.batch())
     setup.perturb(0.02)
     return setup.agent, batch, setup.args
 
 
 def assert_equal_on_all_ranks(agent):
-    for weights in multi.gather(agent.state_dict()):
+    for weights in ranks.gather(agent.state_dict()):
         torch.testing.assert_close(weights, agent.state_dict(), rtol=0, atol=0)
 
 
 def check_the_gradient_is_that_of_the_joined_batch(lstm_size, obs, action):
     agent, batch, args = own_share(f"--lstm-size {lstm_size}", {"obs": obs, "action": action})
-    for part, weights in multi.minibatches(batch, args):
-        agent.zero_grad()
-        multi.ppo_loss(agent, part, weights, args)[0].backward()
-        multi.average_gradients(list(agent.parameters()))
+    args.max_grad_norm = 0
+    for part in multi.minibatches(batch, args):
+        parts = ranks.gather(dict(part))
+        part["advantage"] = multi.standardize(part["advantage"], part["valid"])
+        multi.gradient_step(multi.ppo_loss, agent, torch.optim.SGD(agent.parameters(), 0), part, args)
 
-        parts, axis = multi.gather(part), part.valid.ndim - 1
-        assert len({int(each.valid.sum()) for each in parts}) > 1
-        joined = ppo.Batch(
-            {key: torch.cat([each.obs[key] for each in parts], axis) for key in part.obs},
-            *(torch.cat(tensors, axis) for tensors in zip(*(each[1:] for each in parts), strict=True)),
-        )
-        raw = joined.returns - joined.old_values
-        joined = joined._replace(advantages=(raw - raw[joined.valid].mean()) / raw[joined.valid].std(correction=0))
-        expected = gradient(ppo.ppo_loss(agent, joined, joined.valid / joined.valid.sum(), args)[0], agent)
+        assert len({int(each["valid"].sum()) for each in parts}) > 1
+        raw = torch.cat([each["advantage"][each["valid"]] for each in parts])
+        parts = [each | {"advantage": (each["advantage"] - raw.mean()) / raw.std(correction=0)} for each in parts]
+        joined = torch.cat([ppo.ppo_loss(agent, each, args)[0][each["valid"]] for each in parts])
+        expected = gradient(joined.mean(), agent)
         actual = torch.cat([p.grad.flatten() for p in agent.parameters()])
         assert (actual - expected).norm() < 1e-5 * expected.norm()
 
 
 def check_a_kl_stop_on_one_rank_stops_all():
     agent, batch, args = own_share("--target-kl 0.1 --update-epochs 5 --learning-rate 1e-6")
-    batch.old_log_probs.add_(2.0 * (RANK == 1))
+    batch["log_prob"].add_(2.0 * (RANK == 1))
     optimizer = torch.optim.Adam(agent.parameters(), 1e-6)
     multi.update(agent, optimizer, batch, args)
     assert optimizer.state_dict()["state"][0]["step"] == 2
+    assert_equal_on_all_ranks(agent)
+
+
+def check_a_rank_too_short_to_fill_every_minibatch():
+    agent, batch, args = own_share("--num-minibatches 16", {"obs": "nested"})
+    assert RANK > 0 or batch["valid"].numel() < 16
+    losses = multi.update(agent, torch.optim.Adam(agent.parameters()), batch, args)
+    assert all(map(math.isfinite, losses.values())) and ranks.gather(losses) == [losses] * WORLD_SIZE
     assert_equal_on_all_ranks(agent)
 
 
@@ -62,8 +69,8 @@ def check_training_with_unreached_layers():
             self.unused, self.rare = (torch.nn.Parameter(torch.tensor(1.0 + RANK)) for _ in range(2))
             agents.append(self)
 
-        def value(self, features):
-            return super().value(features) + (self.rare if RANK == 1 else 0)
+        def values(self, features):
+            return {"value": super().values(features)["value"] + (self.rare if RANK == 1 else 0)}
 
     agents, multi.Agent = [], Edited
     flags = "--env-id probes:Random-v0 --local-num-envs 2 --num-steps 8 --num-minibatches 2 --total-timesteps 200"
@@ -79,7 +86,8 @@ def check_fused_adam_gets_gradients_in_its_layout():
     expected = weight.detach() - 0.1 * grad.sign()
     if RANK == 0:
         (weight * grad).sum().backward()
-    multi.clip_and_step(torch.optim.Adam([weight], 0.1, fused=True), 0)
+    multi.average_gradients([weight])
+    torch.optim.Adam([weight], 0.1, fused=True).step()
     torch.testing.assert_close(weight.detach(), expected)
 
 
@@ -88,6 +96,7 @@ if __name__ == "__main__":
     for lstm_size, spaces in itertools.product([0, 4], [("nested", "multi-discrete"), ("matrix", "box")]):
         check_the_gradient_is_that_of_the_joined_batch(lstm_size, *spaces)
     check_a_kl_stop_on_one_rank_stops_all()
+    check_a_rank_too_short_to_fill_every_minibatch()
     check_fused_adam_gets_gradients_in_its_layout()
     check_training_with_unreached_layers()
     print(f"rank {RANK} passed")

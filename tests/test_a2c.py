@@ -11,14 +11,14 @@ pytestmark = pytest.mark.scripts("a2c_gae")
 def test_one_whole_step_by_hand(script):
     """With all weights zero, V is the value bias and the policy is the softmax of the policy biases."""
     flags = "--env-id probes:Constant-v0 --num-envs 1 --num-steps 3 --gamma 0.5 --gae-lambda 0.5"
-    setup = Setup(script, flags, "--vf-coef 0.5 --ent-coef 0.1 --max-grad-norm 0")
+    setup = Setup(script, flags, "--vf-coef 0.5 --ent-coef 0.1 --max-grad-norm 0 --no-norm-reward")
     agent = setup.agent
     for parameter in agent.parameters():
         parameter.data.zero_()
     agent.value_layer.bias.data[0], agent.policy_layer.bias.data[1] = 2, math.log(3)  # probabilities 1/4 and 3/4
-    rollout = setup.collect()._replace(
-        actions=torch.tensor([1, 0, 1]).view(3, 1, 1),
-        rewards=torch.tensor([[3.0], [6.0], [99.0]]),
+    rollout = setup.collect() | dict(
+        action=torch.tensor([1, 0, 1]).view(3, 1, 1),
+        reward=torch.tensor([[3.0], [6.0], [99.0]]),
         terminated=torch.tensor([[False], [True], [False]]),
         valid=torch.tensor([[True], [True], [False]]),
     )
@@ -38,13 +38,14 @@ def test_loss_equals_a_plain_one(script, action):
     setup.perturb()
     batch = setup.batch()
     log_prob, entropy, value = (
-        x[batch.valid] for x in (*log_prob_and_entropy(setup.agent, batch), setup.outputs(batch)[1])
+        x[batch["valid"]] for x in (*log_prob_and_entropy(setup.agent, batch), setup.outputs(batch)[1])
     )
-    error = batch.returns[batch.valid] - value
+    error = batch["return"][batch["valid"]] - value
     advantage = ((error - error.mean()) / error.std(correction=0)).detach()
     expected = (-log_prob * advantage + 0.7 * error**2 / 2 - 0.3 * entropy).mean()
-    loss, _ = script.module.a2c_loss(setup.agent, batch, setup.args)
-    torch.testing.assert_close(gradient(loss, setup.agent), gradient(expected, setup.agent))
+    expected, setup.args.max_grad_norm = gradient(expected, setup.agent), 0
+    script.module.update(setup.agent, torch.optim.SGD(setup.agent.parameters(), 0), batch, setup.args)
+    torch.testing.assert_close(torch.cat([p.grad.flatten() for p in setup.agent.parameters()]), expected)
 
 
 def test_the_average_reward_finds_the_best_rate_and_is_saved(script):
@@ -72,4 +73,4 @@ def test_histograms_come_at_the_interval_and_files_stay_small(script):
 
 def test_nothing_of_ppo_is_left(script):
     source = script.path.read_text().lower()
-    assert not [word for word in ("ppo", "minibatch", "epoch", "clip_coef", "envpool", "impala") if word in source]
+    assert not [word for word in ("ppo", "minibatch", "epoch", "clip_coef") if word in source]

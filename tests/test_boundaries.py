@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import Setup, same_weights
+from harness import Setup, plumbing, same_weights
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,51 +51,73 @@ def test_lstm_replay_equals_acting(script, end, action):
     setup.perturb()
     for _ in range(4):
         rollout = setup.collect()
-        replayed = setup.agent(rollout.obs, rollout.memory, rollout.valid)
-        replayed = torch.cat(replayed, -1) if isinstance(replayed, tuple) else replayed
-        torch.testing.assert_close(replayed[rollout.valid], rollout.features[:-1][rollout.valid])
-    assert rollout.memory[0].any(), "memory carries across rollouts"
+        policy, values = setup.outputs(setup.batch(rollout))
+        torch.testing.assert_close(values, rollout["value"][:-1])
+        torch.testing.assert_close(policy.log_prob(rollout["action"]), rollout["log_prob"])
+    assert all(x[0].any() for x in script.module.leaves(rollout["state"]).values()), "memory carries across rollouts"
 
 
 def test_memory_reaches_the_final_observation_and_no_further(script):
     setup = Setup(script, "--env-id probes:Constant-v0 --lstm-size 8", {"max_episode_steps": 2})
     rollout = setup.collect()
-    assert rollout.valid[:, 0].tolist() == [True, True, False] * 2 + [True, True]
-    assert rollout.memory[:, 0].any(-1).tolist() == [False, True, True] * 2 + [False, True]
+    assert rollout["valid"][:, 0].tolist() == [True, True, False] * 2 + [True, True]
+    assert rollout["start"][:, 0].tolist() == [True, False, False] * 3
+    # Every observation is the same, so only memory can make a value differ from the first.
+    assert (rollout["value"] != rollout["value"][0, 0]).tolist() == [[x] * 4 for x in [False, True, True] * 3]
 
 
+@plumbing
 def test_no_gradient_crosses_an_episode_end(script):
-    core = script.module.Core(3, 2, 8)
-    x, valid = torch.randn(6, 1, 3, requires_grad=True), torch.tensor([1, 1, 0, 1, 1, 1]).bool()[:, None]
-    core(x, torch.randn(6, 1, core.memory_size), valid)[-1].sum().backward()
+    memory = script.module.Memory(3, 8)
+    x, starts = torch.randn(6, 1, 3, requires_grad=True), torch.tensor([0, 0, 0, 1, 0, 0]).bool()[:, None]
+    memory.replay(x, starts, dict(hidden=torch.randn(1, 8), cell=torch.randn(1, 8)))[-1].sum().backward()
     assert x.grad.any(-1).flatten().tolist() == [False] * 3 + [True] * 3
-    assert not core.lstm.weight_ih_l0.grad[:, -1].any()
 
 
+@plumbing
+@given(seed=st.integers(0, 2**32), steps=st.integers(1, 12), envs=st.integers(1, 4), rate=st.floats(0, 1))
+def test_the_fused_replay_equals_the_plain_loop(script, seed, steps, envs, rate):
+    torch.manual_seed(seed)
+    fused, xs = script.module.Memory(3, 5), (10 * torch.randn(steps, envs, 3)).requires_grad_()
+    plain, starts = script.module.Memory(3, 5), torch.rand(steps, envs) < rate
+    del plain.cell
+    plain.cell = fused.cell.forward  # not an LSTMCell, so `replay` takes the loop
+    state, weights = dict(hidden=torch.randn(envs, 5), cell=torch.randn(envs, 5)), torch.randn(steps, envs, 5)
+    results = []
+    for memory in fused, plain:
+        outputs = memory.replay(xs, starts, state)
+        results.append((outputs, torch.autograd.grad((weights * outputs).sum(), [xs, *fused.parameters()])))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@plumbing
 def test_a_lost_life_terminates_without_a_reset(script):
     flags = "--env-id BreakoutNoFrameskip-v4 --num-envs 2 --num-steps 600 --lstm-size 4 --encoder mlp --hidden-size 2"
-    rollout = Setup(script, flags).collect()
-    end = rollout.valid[:, 0].tolist().index(False)  # the first game is over
-    lives = rollout.terminated[:end, 0].nonzero().flatten()
-    assert len(lives) == 5 and rollout.valid[:end, 0].all()
-    assert rollout.memory[lives + 1, 0].any(-1).all()
-    assert end in [length for _, _, length, _ in rollout.episodes]
+    setup = Setup(script, flags)
+    rollout = setup.collect()
+    end = rollout["valid"][:, 0].tolist().index(False)  # the first game is over
+    lives = rollout["terminated"][:end, 0].nonzero().flatten()
+    assert len(lives) == 5 and rollout["valid"][:end, 0].all()
+    assert not rollout["start"][1 : end + 1, 0].any()
+    assert end in [length for _, _, length, _ in setup.envs.take_episodes()]
 
 
 def test_rewards_are_scaled_by_the_spread_of_discounted_returns(script):
     setup = Setup(
         script, "--env-id probes:Constant-v0 --gamma 0.5 --num-steps 6", {"max_episode_steps": 3, "reward": 8}
     )
-    setup.collect()
+    setup.rewards(setup.collect())
     rollout = setup.collect()  # an episode spans the two
-    assert rollout.rewards[rollout.valid].tolist() == pytest.approx([8 / np.std([8, 12, 14])] * 16)
+    assert setup.rewards(rollout)[rollout["valid"]].tolist() == pytest.approx([8 / np.std([8, 12, 14])] * 16)
 
 
 def test_clipped_rewards_are_signs(script):
-    rollout = Setup(script, "--env-id probes:Random-v0 --clip-reward --no-norm-reward").collect()
-    assert set(rollout.rewards[rollout.valid].tolist()) == {-1, 1}
+    setup = Setup(script, "--env-id probes:Random-v0 --clip-reward --no-norm-reward")
+    rollout = setup.collect()
+    assert set(setup.rewards(rollout)[rollout["valid"]].tolist()) == {-1, 1}
 
 
+@plumbing
 @given(seed=st.integers(0, 2**32), sizes=st.lists(st.integers(2, 30), min_size=1), mean=st.floats(-1e4, 1e4))
 def test_running_statistics_equal_those_of_all_the_data(script, seed, sizes, mean):
     normalizer = script.module.Normalizer(2)
@@ -105,3 +127,29 @@ def test_running_statistics_equal_those_of_all_the_data(script, seed, sizes, mea
         normalizer.observe(part)
     assert normalizer.mean.numpy() == pytest.approx(data.double().numpy().mean(0), rel=1e-6, abs=1e-6)
     assert normalizer.std.numpy() == pytest.approx(data.double().numpy().std(0), rel=1e-3)
+
+
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_normalizers_update_wherever_they_sit(script, lstm_size):
+    setup = Setup(script, f"--env-id probes:Final-v0 --hidden-size 3 --lstm-size {lstm_size}")
+    agent, module, seen = setup.agent, script.module, []
+    agent.critic.append(deep := module.Normalizer(3))
+    agent.extras = torch.nn.ModuleDict({"unused": module.Encoder(agent.env_spaces[0], setup.args)})
+    batch = setup.batch()
+    assert not any(x.sums.any() for x in agent.modules() if isinstance(x, module.Normalizer))
+    module.update_normalizers(agent, batch)
+    for encoder in agent.encoder, agent.extras["unused"]:
+        assert encoder.parts["obs"].mean.item() == pytest.approx(batch["obs"]["obs"][batch["valid"]].mean().item())
+    with deep.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0])):
+        setup.outputs(batch)
+    torch.testing.assert_close(deep.mean, seen[0][batch["valid"]].mean(0))
+    assert deep.sums[0].tolist() == [batch["valid"].sum()] * 3
+
+
+@plumbing
+def test_a_rollout_is_raw_and_keeps_the_chosen_info(script, monkeypatch):
+    monkeypatch.setattr(script.module, "INFO_KEYS", ["cost"])
+    rollout = Setup(script, "--env-id probes:Costly-v0 --num-steps 5").collect()
+    assert rollout["obs"]["obs"][:, 0, 0].tolist() == [0, 1, 2, 3, 0, 1]
+    assert rollout["reward"][:, 0].tolist() == [1, 1, 1, 0, 1] and rollout["cost"][:, 0].tolist() == [2, 4, 6, 0, 2]
+    assert torch.equal(rollout["last_action"][1:], rollout["action"])

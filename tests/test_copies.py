@@ -1,9 +1,10 @@
-"""The four scripts are copies: a definition with one name has one text, but for the differences listed here."""
+"""Above the fence, a definition with one name has one text in all four scripts, unless the algorithm changes it."""
 
 import ast
 import itertools
 import re
 import subprocess
+import symtable
 import sys
 import tomllib
 
@@ -12,19 +13,23 @@ from harness import ROOT, SCRIPTS
 
 INTENDED = {
     "ppo": "",
-    "ppo_multigpu": """Args train minibatches clip_and_step Collector.__init__ Collector.collect
-        Collector.learning_rewards Normalizer.observe FREE_FLAGS RANGES parse_args check_flags Run.start Run.stop
-        Run.__init__ moments_by_part check_same_experiment describe average value_metrics main""",
-    "ppg": """Args Batch make_batch minibatches ppo_loss update train Agent Agent.__init__ Agent.forward Agent.policy
-        Agent.value Agent.act PRESETS FREE_FLAGS RANGES check_flags check_memory diagnose""",
-    "a2c_gae": """Args Batch make_batch update train ImageEncoder.__init__ conv_layers env_family make_envs env_spaces
-        PRESETS RANGES check_flags seed_stream loss_means diagnose filming""",
+    "ppo_multigpu": "Agent check_flags collect minibatches standardize gradient_step update train Args.num_envs",
+    "ppg": """Agent Agent.__init__ Agent.forward Agent.values Agent.initial_state Policy make_batch minibatches ppo_loss
+        update train check_flags diagnose PRESETS Args Args.num_steps Args.learning_rate Args.gamma Args.gae_lambda
+        Args.num_minibatches Args.norm_adv Args.ent_coef Args.vf_coef Args.max_grad_norm""",
+    "a2c_gae": """make_batch update train check_flags diagnose PRESETS Args Args.preset Args.total_timesteps
+        Args.num_steps Args.gamma Args.gae_lambda Args.norm_adv Args.ent_coef Args.log_interval""",
 }
 
 
+def halves(name):
+    method, fence, plumbing = (ROOT / f"{name}.py").read_text().partition("\n# ==== Plumbing")
+    return method, fence + plumbing
+
+
 def definitions(name):
-    """Source text by name, comments included. A class's methods are entries of their own."""
-    source, result = (ROOT / f"{name}.py").read_text(), {}
+    """The method's source text by name, comments included. Methods and flags are entries of their own."""
+    source, result = halves(name)[0], {}
     lines = source.splitlines()
 
     def text(node):
@@ -33,9 +38,10 @@ def definitions(name):
 
     for node in ast.parse(source).body:
         if isinstance(node, ast.ClassDef):
-            methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
-            result |= {f"{node.name}.{method.name}": text(method) for method in methods}
-            result[node.name] = text(node).split(text(methods[0]))[0] if methods else text(node)
+            members = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
+            members = members or {each.target.id: each for each in node.body if isinstance(each, ast.AnnAssign)}
+            result |= {f"{node.name}.{key}": text(member) for key, member in members.items()}
+            result[node.name] = text(node).split(text(next(iter(members.values()))))[0]
         elif isinstance(node, ast.FunctionDef):
             result[node.name] = text(node)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -50,6 +56,36 @@ def test_shared_definitions_are_identical(first, second):
     intended = {*INTENDED[first].split(), *INTENDED[second].split()}
     assert not different - intended, "make the same change in every script"
     assert first != "ppo" or not intended - different, "these no longer differ: take them off the list"
+
+
+def own_names(source):
+    """Those that it defines at the top level, imports aside."""
+    symbols = symtable.symtable(source, "script", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+
+
+def used_names(source):
+    def globals_of(table):
+        own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+        return own.union(*map(globals_of, table.get_children()))
+
+    return globals_of(symtable.symtable(source.replace("from __future__ import annotations", ""), "script", "exec"))
+
+
+def test_the_fence_lists_all_that_the_method_takes_from_below(script):
+    method, plumbing = halves(script.name)
+    listed = set(re.findall(r"\w+", plumbing.partition("\n\n")[0]))
+    assert used_names(method) & own_names(plumbing) <= listed
+    assert not own_names(method) & own_names(plumbing)
+    needs = {"Args", "PRESETS", "WRAPPERS", "INFO_KEYS", "check_flags", "Agent", "train"}
+    assert used_names(plumbing) & own_names(method) == needs
+
+
+def test_the_manual_maps_every_definition_of_the_method():
+    page = (ROOT / "docs/modifying.md").read_text()
+    for section in re.split(r"(?m)^# ---- ", halves("ppo")[0])[1:]:
+        (row,) = re.findall(rf"(?m)^\| {section.split()[0]} \| (.*?) \|", page)
+        assert re.findall(r"`(\w+)`", row) == re.findall(r"(?m)^(?:def |class |(?=\w+[: ].*= ))(\w+)", section)
 
 
 def test_inline_metadata_matches_the_project(script):

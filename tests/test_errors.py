@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, Folder, Script
+from harness import ROOT, Folder, Script, every_script, plumbing
 
+pytestmark = plumbing
 clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
 
 
@@ -32,6 +33,9 @@ def refused(script, *flags, prepare=None):
         ("--env-id Pong-v4", "ALE/...-v5"),
         ("--env-id ALE/Pong-v5 --vectorization async", "--vectorization"),
         ("""--env-id ALE/Pong-v5 --env-kwargs '{"episodic_life": true}'""", "--episodic-life"),
+        ("--env-id ALE/Pong-v5 --vectorization envpool", "like Pong-v5"),
+        ("""--vectorization envpool --env-kwargs '{"gravit": 1}'""", "gravit"),
+        ("""--env-id CoinrunEasy-v0 --env-kwargs '{"max_episode_steps": 9}'""", "max_episode_steps"),
         ("--env-kwargs {bad", "--env-kwargs"),
         ("--env-kwargs [1]", "--env-kwargs"),
         ("""--env-kwargs '{"gravit": 1}'""", "gravit"),
@@ -66,13 +70,32 @@ def test_bad_requests(script, flags, message):
     [
         ("--num-envs 1 --num-steps 4 --num-minibatches 8", "--num-minibatches"),
         ("--num-envs 2 --num-minibatches 4 --lstm-size 8", "--num-envs"),
-        ("--env-id ALE/Pong-v5 --vectorization envpool", "like Pong-v5"),
-        ("""--vectorization envpool --env-kwargs '{"gravit": 1}'""", "gravit"),
-        ("""--env-id CoinrunEasy-v0 --env-kwargs '{"max_episode_steps": 9}'""", "max_episode_steps"),
     ],
 )
 def test_combinations_that_cannot_work(script, flags, message):
     assert message in refused(script, flags)
+
+
+@every_script
+def test_every_number_has_its_range(script):
+    ranges = dict.fromkeys("total_timesteps num_envs num_steps hidden_size eval_max_steps num_threads".split(), [0])
+    ranges |= dict.fromkeys("num_minibatches update_epochs e_policy n_iteration num_aux_rollouts".split(), [0])
+    ranges |= dict(n_aux_grad_accum=[0], gamma=[-1, 2], gae_lambda=[-1, 2], init_log_std=[-21, 21])
+    ranges |= dict(adam_beta1=[-1, 1], average_reward_lr=[-1, 2], sync_frac=[0, 2], dist_timeout=[0, 1e7])
+    for name, default in vars(script.module.Args()).items():
+        for value in ranges.get(name, [-1] if type(default) in (int, float) else []):
+            with pytest.raises(script.module.UsageError, match=f"--{name.replace('_', '-')} must be"):
+                script.module.train(script.module.Args(**{name: value}))
+
+
+@pytest.mark.scripts("ppg")
+def test_a_policy_phase_too_large_for_the_machine(script):
+    assert "lower --n-iteration" in refused(script, "--n-iteration 1000000000")
+
+
+def test_a_name_that_the_plumbing_would_replace(script):
+    Path("mine.py").write_text(script.path.read_text().replace("def train(", "def score():\n    pass\n\n\ndef train("))
+    assert "score is defined twice in mine.py" in refused(Script("mine.py"))
 
 
 def hide(package):
@@ -105,6 +128,7 @@ def test_tracking_without_a_login(script):
     assert "`wandb login`, or set WANDB_MODE=offline" in output
 
 
+@every_script
 def test_another_experiment_in_the_same_folder(script):
     run = script.train(script.small(), folder="a folder, é")
     assert "--env-id is CartPole-v1" in refused(script, "--env-id Acrobot-v1 --run-dir", run.path)
@@ -121,15 +145,15 @@ def test_damaged_and_newer_checkpoints(script):
     path, checkpoint = run.path / "checkpoint.pt", run.checkpoint()
     data = path.read_bytes()
     flipped = bytearray(data)
-    flipped[data.index(checkpoint["agent"]["actor.second.weight"].numpy().tobytes()) + 9] ^= 1
+    flipped[data.index(checkpoint["agent"]["actor.2.weight"].numpy().tobytes()) + 9] ^= 1
     for damaged in b"", data[: len(data) // 2], flipped:
         path.write_bytes(damaged)
         assert "cannot read" in refused(script, "--run-dir", run.path)
     for foreign in {"weights": 1}, {"format": 1}:
         torch.save(foreign, path)
         assert "cannot read" in refused(script, "--run-dir", run.path)
-    torch.save(checkpoint | {"format": 2}, path)
-    assert "newer format 2" in refused(script, "--run-dir", run.path)
+    torch.save(checkpoint | {"format": 3}, path)
+    assert "newer format 3" in refused(script, "--run-dir", run.path)
 
 
 def lose_root_privileges():
@@ -152,6 +176,7 @@ def test_a_read_only_folder_evaluates_but_does_not_train(script):
     ("fault", "message"),
     [("reward", "reward at step 700"), ("observation", "observation (obs) at step 700"), ("huge", "at step 704")],
 )
+@every_script
 def test_nan_stops_the_run_and_spares_the_checkpoint(script, fault, message):
     flags = "--env-id probes:Faulty-v0 --total-timesteps 1e4 --no-norm-reward --checkpoint-interval 0 --run-dir run"
     output = script.run(script.small(), flags, {"fault": fault, "at": 175}, code=1).output
@@ -160,6 +185,7 @@ def test_nan_stops_the_run_and_spares_the_checkpoint(script, fault, message):
 
 
 @pytest.mark.parametrize("flags", ["--no-norm-reward", "--norm-reward"])
+@every_script
 def test_each_warning_comes_once_and_only_when_due(script, flags):
     clips = "--clip-vloss" * ("--clip-vloss" in script.flags)
     env = "--env-id probes:Constant-v0 --lstm-size 4 --gamma 0.5", {"reward": 100, "max_episode_steps": 3}

@@ -10,9 +10,12 @@ import imageio.v2 as imageio
 import numpy as np
 import psutil
 import pytest
-from harness import Folder, same_weights, wait_until, words
+from harness import Folder, every_script, plumbing, same_weights, wait_until, words
+
+pytestmark = plumbing
 
 
+@every_script
 def test_evaluation_changes_only_its_own_file_and_repeats(script):
     run = script.train(script.small(), "--lstm-size 4")
     before = run.contents()
@@ -61,7 +64,6 @@ def test_video_does_not_change_what_is_learned(script):
 
 
 @pytest.mark.slow
-@pytest.mark.scripts("ppo")
 @pytest.mark.parametrize("env", ["ALE/Breakout-v5", "minigrid:MiniGrid-Empty-5x5-v0", "Hopper-v5", "StarpilotEasy-v0"])
 def test_videos_are_in_colour_and_move(script, env):
     run = script.train(script.small(), "--total-timesteps 1 --hidden-size 8 --env-id", env)
@@ -71,7 +73,6 @@ def test_videos_are_in_colour_and_move(script, env):
 
 
 @pytest.mark.slow
-@pytest.mark.scripts("ppo")
 def test_the_atari_video_shows_the_game_that_was_played(script):
     args, rng = script.module.Args("ALE/SpaceInvaders-v5"), np.random.default_rng(0)
     colour = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
@@ -82,7 +83,6 @@ def test_the_atari_video_shows_the_game_that_was_played(script):
 
 
 @pytest.mark.slow
-@pytest.mark.scripts("ppo")
 def test_filming_holds_no_frames(script, tmp_path):
     args, sizes = script.args("--env-id Pendulum-v1"), []
     with script.module.filming(args, 0, tmp_path / "long.mp4") as envs:
@@ -117,8 +117,7 @@ def test_wandb_offline(script):
     def launch(*flags):  # a whole interpreter, as W&B tidies up at exit
         subprocess.run([sys.executable, script.path, *words(flags), "--run-dir", "run [1]"], check=True)
 
-    envs = 8 if script.name == "ppo_multigpu" else 4
-    launch(script.small(), f"--track --num-envs {envs} --eval-max-steps 5")
+    launch(script.small(), "--track --eval-max-steps 5")
     launch("--total-timesteps 200 --capture-video")
     run, rows, config = Folder("run [1]"), [], {}
     parts = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
@@ -128,7 +127,7 @@ def test_wandb_offline(script):
         config |= wandb_values(record.config.update)
         if record.metric.glob_name:
             config["axis"] = record.metric.glob_name, record.metric.step_metric
-    assert (config["num_envs"], config["total_timesteps"], config["axis"]) == (envs, 200, ("*", "global_step"))
+    assert (config["num_envs"], config["total_timesteps"], config["axis"]) == (4, 200, ("*", "global_step"))
     for tag in run.events().Tags()["scalars"]:
         assert np.array([(row["global_step"], row[tag]) for row in rows if tag in row]) == pytest.approx(run.chart(tag))
     files = parts[1].parent / "files"

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Folder, Setup
+from harness import Folder, Setup, every_script, plumbing
+
+pytestmark = plumbing
 
 
 def test_episodes_that_end_together_all_count(script):
@@ -18,6 +20,7 @@ def test_episodes_that_end_together_all_count(script):
     assert run.chart("charts/success_rate").tolist() == [[4, 0.25]]
 
 
+@every_script
 def test_the_folder_and_its_tags(script):
     run = script.train(script.small(), "--total-timesteps 3000 --num-steps 64 --eval-episodes 2")
     assert (run.path / script.path.name).read_bytes() == script.path.read_bytes()
@@ -27,13 +30,14 @@ def test_the_folder_and_its_tags(script):
     assert config["command"] and {"torch", "gymnasium"} <= config["versions"].keys()
     assert summary["train_return"] == pytest.approx(run.episodes()[-100:, 1].mean())
     assert summary["sps"] == pytest.approx(run.step() / summary["seconds"])
-    assert run.checkpoint()["format"] == 1 and "\r" not in run.output
+    assert run.checkpoint()["format"] == 2 and "\r" not in run.output
     tags = """charts/episodic_return charts/episodic_length charts/learning_rate charts/SPS losses/policy_loss
         losses/value_loss losses/entropy losses/explained_variance losses/grad_norm rollout/value_mean
         time/rollout time/update eval/episodic_return"""
     assert set(tags.split()) <= set(run.events().Tags()["scalars"])
 
 
+@every_script
 def test_a_budget_below_one_batch_trains_once_and_reports_the_truth(script):
     run = script.train(script.small(), "--env-id probes:Constant-v0 --num-steps 128 --total-timesteps 100")
     assert run.json("summary") | {"seconds": 0, "sps": 0} == dict(global_step=512, seconds=0, sps=0, train_return=None)
@@ -50,12 +54,11 @@ def test_chart_points_average_over_the_interval(script):
 @pytest.mark.slow
 def test_atari_rows_are_whole_games_at_the_raw_score(script):
     flags = "--env-id SpaceInvadersNoFrameskip-v4 --num-envs 2 --num-steps 1000 --encoder mlp --hidden-size 1"
-    rollout = Setup(script, flags).collect()
-    assert len(rollout.episodes) == (~rollout.valid).sum() >= 2 and rollout.terminated.sum() >= 3 * len(
-        rollout.episodes
-    )
-    assert all(score % 5 == 0 and score > 0 and length > 200 for _, score, length, _ in rollout.episodes)
-    assert rollout.rewards.max() == 1
+    setup = Setup(script, flags)
+    rollout, episodes = setup.collect(), setup.envs.take_episodes()
+    assert len(episodes) == (~rollout["valid"]).sum() >= 2 and rollout["terminated"].sum() >= 3 * len(episodes)
+    assert all(score % 5 == 0 and score > 0 and length > 200 for _, score, length, _ in episodes)
+    assert setup.rewards(rollout).max() == 1
 
 
 def test_runs_started_together_get_their_own_folders_inside_runs(script):
@@ -65,6 +68,7 @@ def test_runs_started_together_get_their_own_folders_inside_runs(script):
 
 
 @pytest.mark.slow
+@pytest.mark.scripts("ppo", "ppg")
 def test_a_terminal_gets_a_bar_with_the_return(script):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 160))
@@ -79,6 +83,7 @@ def test_a_terminal_gets_a_bar_with_the_return(script):
     assert script.name != "ppg" or b"auxiliary epoch 1/1" in screen
 
 
+@every_script
 def test_train_returns_the_summary_and_restores_signal_handlers(script):
     before = signal.getsignal(signal.SIGINT)
     assert script.module.train(script.args("--run-dir run")) == Folder("run").json("summary")

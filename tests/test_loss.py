@@ -6,16 +6,13 @@ import numpy as np
 import pytest
 import torch
 from harness import Setup
-from reference import factors, gradient, log_prob_and_entropy
+from reference import factors, gradient, log_prob_and_entropy, stepped
 
 clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
 
 
-def total_loss(setup, batch):
-    if hasattr(setup.module, "a2c_loss"):
-        return setup.module.a2c_loss(setup.agent, batch, setup.args)
-    *losses, logged = setup.module.ppo_loss(setup.agent, batch, batch.valid / batch.valid.sum(), setup.args)
-    return sum(losses), logged
+def loss_function(script):
+    return getattr(script.module, "a2c_loss", None) or script.module.ppo_loss
 
 
 @clipped
@@ -26,24 +23,25 @@ def test_loss_equals_a_plain_one(script, action, flags):
         script, "--env-id probes:Random-v0 --ent-coef 0.3 --vf-coef 0.7 --clip-coef 0.1", flags, {"action": action}
     )
     batch = setup.batch()
-    keep = batch.valid
-    torch.testing.assert_close(batch.old_log_probs[keep], log_prob_and_entropy(setup.agent, batch)[0][keep])
+    keep = batch["valid"]
+    torch.testing.assert_close(batch["log_prob"][keep], log_prob_and_entropy(setup.agent, batch)[0][keep])
     setup.perturb()
 
     log_prob, entropy = (x[keep] for x in log_prob_and_entropy(setup.agent, batch))
-    ratio, advantage = (log_prob - batch.old_log_probs[keep]).exp(), batch.advantages[keep]
+    ratio, advantage = (log_prob - batch["log_prob"][keep]).exp(), batch["advantage"][keep]
     surrogate = torch.where(advantage > 0, ratio.clamp(max=1.1), ratio.clamp(min=0.9)) * advantage
-    value, old, target = setup.outputs(batch)[1][keep], batch.old_values[keep], batch.returns[keep]
+    value, old, target = setup.outputs(batch)[1][keep], batch["value"][keep], batch["return"][keep]
     error = (value - target) ** 2
     if setup.args.clip_vloss:
         error = torch.maximum(error, (value.clamp(old - 0.1, old + 0.1) - target) ** 2)
     expected = -surrogate.mean() + 0.7 * error.mean() / 2 - 0.3 * entropy.mean()
 
-    loss, logged = total_loss(setup, batch)
-    torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(gradient(loss, setup.agent), gradient(expected, setup.agent))
-    torch.testing.assert_close(logged["losses/approx_kl"], (ratio - 1 - ratio.log()).mean())
-    torch.testing.assert_close(logged["losses/clipfrac"], ((ratio - 1).abs() > 0.1).float().mean())
+    torch.testing.assert_close(script.module.ppo_loss(setup.agent, batch, setup.args)[0][keep].mean(), expected)
+    expected = gradient(expected, setup.agent)
+    actual, logged = stepped(setup, script.module.ppo_loss, batch)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(torch.tensor(logged["losses/approx_kl"]), (ratio - 1 - ratio.log()).mean())
+    torch.testing.assert_close(torch.tensor(logged["losses/clipfrac"]), ((ratio - 1).abs() > 0.1).float().mean())
     assert logged["losses/clipfrac"] > 0 and not keep.all()
 
 
@@ -51,19 +49,21 @@ def test_loss_equals_a_plain_one(script, action, flags):
 def test_a_huge_ratio_on_a_reset_step_does_no_harm(script):
     setup = Setup(script, "--env-id probes:Random-v0", {"action": "box"})
     batch = setup.batch()
-    expected = total_loss(setup, batch)[0]
-    loss, logged = total_loss(setup, batch._replace(old_log_probs=batch.old_log_probs - 1000 * ~batch.valid))
-    assert not batch.valid.all() and loss == expected and all(x.isfinite() for x in logged.values())
-    torch.testing.assert_close(gradient(loss, setup.agent), gradient(expected, setup.agent))
+    expected = stepped(setup, script.module.ppo_loss, batch)
+    actual = stepped(setup, script.module.ppo_loss, batch | {"log_prob": batch["log_prob"] - 1000 * ~batch["valid"]})
+    assert not batch["valid"].all() and actual[1] == expected[1] and np.isfinite(list(actual[1].values())).all()
+    torch.testing.assert_close(actual[0], expected[0])
 
 
 @pytest.mark.parametrize("action", ["multi-discrete", "box"])
 def test_actions_are_drawn_from_the_policy(script, action):
     setup = Setup(script, "--env-id probes:Random-v0", {"action": action})
     setup.perturb(0.2)
-    batch, head = setup.batch(), setup.agent.head
-    samples = head.sample(setup.outputs(batch)[0], head.noise(4000, 1, 1))[:, 0, 0]
-    for i, factor in enumerate(factors(setup.agent, batch.obs, batch.memory, batch.valid)):
+    batch = setup.batch()
+    policy = setup.outputs(batch)[0]
+    samples = torch.stack([policy.sample()[0, 0] for _ in range(4000)])
+    for i, factor in enumerate(factors(setup.agent, batch)):
+        assert torch.equal(policy.mode[..., i], factor.mode)
         if action == "box":
             expected = factor.mean[0, 0].item(), factor.stddev[0, 0].item()
             assert (samples[:, i].mean().item(), samples[:, i].std().item()) == pytest.approx(expected, abs=0.03)
@@ -76,15 +76,21 @@ def test_actions_are_drawn_from_the_policy(script, action):
 
 @pytest.mark.scripts("ppo", "ppo_multigpu")
 @pytest.mark.parametrize("lstm_size", [0, 4])
-def test_an_epoch_uses_each_valid_step_once_and_normalises_each_minibatch(script, lstm_size):
-    setup = Setup(script, f"--env-id probes:Random-v0 --num-envs 5 --num-minibatches 3 --lstm-size {lstm_size}")
-    batch, seen = setup.batch(), []
-    for minibatch, weights in script.module.minibatches(batch, setup.args):
-        advantages = minibatch.advantages[minibatch.valid].numpy()
+def test_an_epoch_uses_each_valid_step_once_and_normalises_each_minibatch(script, lstm_size, monkeypatch):
+    def spy(loss_function, agent, optimizer, minibatch, args):
+        charted, valid = real(loss_function, agent, optimizer, minibatch, args), minibatch["valid"]
+        advantages, weights = minibatch["advantage"][valid].numpy(), charted["weight"]
         assert (advantages.mean(), advantages.std(), weights.sum().item()) == pytest.approx((0, 1, 1), abs=1e-5)
-        assert not weights[~minibatch.valid].any()
-        seen += minibatch.returns[minibatch.valid].tolist()
-    assert sorted(seen) == sorted(batch.returns[batch.valid].tolist())
+        assert not weights[~valid].any()
+        seen.extend(minibatch["return"][valid].tolist())
+        return charted
+
+    flags = f"--env-id probes:Random-v0 --num-envs 5 --num-minibatches 3 --update-epochs 1 --lstm-size {lstm_size}"
+    setup, real = Setup(script, flags), script.module.gradient_step
+    monkeypatch.setattr(script.module, "gradient_step", spy)
+    batch, seen = setup.batch(), []
+    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), batch, setup.args)
+    assert sorted(seen) == sorted(batch["return"][batch["valid"]].tolist())
 
 
 @clipped
@@ -105,9 +111,12 @@ def test_no_critic_loss_leaves_the_critic_alone(script):
 
 @pytest.mark.parametrize(("limit", "expected"), [(1, [-0.6, -0.8]), (0, [-3, -4]), (9, [-3, -4])])
 def test_gradient_clipping(script, limit, expected):
-    weight = torch.zeros(2, requires_grad=True)
-    weight.grad = torch.tensor([3.0, 4.0])
-    assert script.module.clip_and_step(torch.optim.SGD([weight], 1), limit) == 5
+    def loss(agent, batch, args):
+        return weight @ torch.tensor([3.0, 4.0]), {}
+
+    weight, batch = torch.zeros(2, requires_grad=True), dict(valid=torch.tensor([True, False]), valid_per_rank=1)
+    args = script.module.Args(max_grad_norm=limit)
+    assert script.module.gradient_step(loss, None, torch.optim.SGD([weight], 1), batch, args)["grad_norm"] == 5
     assert weight.tolist() == pytest.approx(expected)
 
 
@@ -122,12 +131,14 @@ def test_the_rate_follows_the_step(script):
 @pytest.mark.parametrize(("obs", "action"), [("nested", "multi-discrete"), ("picture", "box")])
 def test_nothing_is_left_on_the_cpu(script, obs, action):
     setup = Setup(script, "--env-id probes:Random-v0 --lstm-size 4", {"obs": obs, "action": action})
-    batch = setup.batch()
-    batch = type(batch)({key: x.to("meta") for key, x in batch.obs.items()}, *(x.to("meta") for x in batch[1:]))
-    agent = setup.agent.to("meta")
-    total_loss(setup, batch)[0].backward()
-    outputs = agent.act({key: x[0] for key, x in batch.obs.items()}, batch.memory[0], agent.head.noise(4).to("meta"))
-    agent.core.forget(outputs[2], np.ones(4, bool))
+    module, meta = script.module, torch.device("meta")
+    batch, agent = module.tree_map(lambda x: x.to(meta), setup.batch()), setup.agent.to(meta)
+    batch["advantage"] = module.standardize(batch["advantage"], batch["valid"])
+    loss_function(script)(agent, batch, setup.args)[0].sum().backward()
+    envs = module.Envs(setup.envs.vector, setup.args, meta)
+    envs.reset()
+    policy, _, state = agent(envs.observe() | {"state": agent.initial_state(4)})
+    outputs = policy.log_prob(policy.sample()), *module.leaves(state).values()
     assert all(x.is_meta for x in (*outputs, agent.policy_layer.weight.grad, agent.value_layer.weight.grad))
 
 
@@ -135,7 +146,8 @@ def test_nothing_is_left_on_the_cpu(script, obs, action):
 @pytest.mark.parametrize("flags", ["", "--lstm-size 8", "--compile"])
 @pytest.mark.parametrize(("obs", "action"), [("nested", "multi-discrete"), ("picture", "box")])
 def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs, action):
-    flags = script.small(), "--env-id probes:Random-v0", flags, {"obs": obs, "action": action}
+    one_minibatch = script.optional(num_minibatches=1)  # the two devices draw other random numbers
+    flags = script.small(), "--env-id probes:Random-v0", flags, one_minibatch, {"obs": obs, "action": action}
     cpu, gpu = script.train(*flags), script.train(*flags, "--cuda")
     assert "cuda" in gpu.output
     assert gpu.chart("losses/value_loss")[0] == pytest.approx(cpu.chart("losses/value_loss")[0], rel=0.02)
@@ -156,3 +168,13 @@ def test_compiling_gives_the_same_losses_and_an_ordinary_checkpoint(script):
     for tag in "losses/policy_loss", "losses/value_loss", "losses/entropy", "losses/grad_norm", *auxiliary:
         assert compiled.chart(tag) == pytest.approx(plain.chart(tag), rel=1e-3, abs=1e-5)
     assert script.train("--no-compile --total-timesteps 200", folder=compiled.path).step() >= 200
+
+
+def test_no_function_changes_the_rollout_or_the_batch(script):
+    setup = Setup(script, "--env-id probes:Random-v0 --lstm-size 4 --norm-adv", {"obs": "nested", "action": "box"})
+    rollout = setup.collect()
+    batch = setup.batch(before := script.module.tree_map(torch.clone, rollout))
+    expected = script.module.tree_map(torch.clone, batch)
+    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), batch, setup.args)
+    script.module.update_normalizers(setup.agent, batch)
+    torch.testing.assert_close((before, batch), (rollout, expected), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """Each classic bug, planted alone in a copy of ppo.py, must fail a probe with a fitting hint."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,8 +11,8 @@ from harness import ROOT, Script
 
 BUGS = {
     "flipped advantage": (
-        "-torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages)",
-        "-torch.min(-ratio * batch.advantages, -clipped_ratio * batch.advantages)",
+        'batch["return"] = batch["value"] + batch["advantage"]',
+        'batch["return"] = batch["value"] + batch["advantage"]; batch["advantage"] = -batch["advantage"]',
         "discrete_action",
         "flipped",
     ),
@@ -40,20 +41,30 @@ BUGS = {
         "is the discount right",
     ),
     "reset steps trained on": (
-        "valid=torch.tensor(valid, ",
-        "valid=torch.tensor(valid | True, ",
+        """weights = batch["valid"] / batch["valid"].sum()""",
+        """weights = torch.ones_like(loss) / loss.numel()""",
         "discount",
         "reset steps masked",
     ),
     "reset steps counted": (
-        "valid.sum(1).cumsum()",
-        "(valid | True).sum(1).cumsum()",
+        """rollout["valid"].sum(1)""",
+        """(rollout["valid"] | True).sum(1)""",
         "counted",
         "reset steps counted",
     ),
-    "memory not cleared": ("self.agent.core.forget(self.memory, self.resetting)", "pass", "cleared", "memory cleared"),
-    "memory not cleared in replay": ("1e6 * ~valid", "0.0 * ~valid", "replay", "memory resets"),
-    "memory not carried": ("feature, self.memory = self.act", "feature, _ = self.act", "recalls", "state carried"),
+    "memory not cleared": ("keep = ~start.unsqueeze(-1)", "keep = 1", "cleared", "memory cleared"),
+    "memory not cleared in replay": (
+        "self.cell, xs, starts,",
+        "self.cell, xs, starts & False,",
+        "replay",
+        "memory resets",
+    ),
+    "memory not carried": (
+        'step["features"], state = agent',
+        'step["features"], _ = agent',
+        "recalls",
+        "state carried",
+    ),
     "normaliser not saved": (
         "nn.Buffer(torch.zeros(size)), nn",
         "nn.Buffer(torch.zeros(size), persistent=False), nn",
@@ -61,32 +72,37 @@ BUGS = {
         "normaliser saved",
     ),
     "statistics move before the update": (
-        "                metrics = update(",
-        "                agent.update_statistics(batch.obs, batch.valid)\n                metrics = update(",
+        "metrics |= update(",
+        "update_normalizers(agent, batch); metrics |= update(",
         "replay",
         "same observation statistics",
     ),
     "entropy sign": ("- args.ent_coef * entropy", "+ args.ent_coef * entropy", "entropy", "sign of the entropy"),
     "actions not clipped": (
-        "scaled.clip(self.space.low, self.space.high)",
-        "scaled",
+        "x.clip(self.space.low, self.space.high)",
+        "x",
         "continuous_action",
         "illegal action",
     ),
     "action offset ignored": (" + self.start)", ")", "discrete_action", "illegal action"),
     "environments not seeded": ("envs.reset(seed=seeds)", "envs.reset()", "seed_repeats", "both seeded"),
     "episode counters not reset": (
-        "self.score[i] = self.length[i] = 0",
-        "self.length[i] = 0",
+        "self.score[i], self.began[i] = 0, ",
+        "self.began[i] = ",
         "counted",
         "counters reset",
     ),
-    "optimiser not restored": ("part.load_state_dict(checkpoint[name])", "pass", "resumes", "optimiser restored"),
+    "optimiser not restored": ("part.load_state_dict(stored[name])", "pass", "resumes", "optimiser restored"),
 }
 
 RESUME_BUGS = {
-    "weights not loaded": ("load_weights(agent, checkpoint, args.run_dir)", "pass", "everything_continues", "weights"),
-    "step restarts": ('= checkpoint["global_step"], ', "= 0, ", "everything_continues", "step"),
+    "weights not loaded": (
+        "load_weights(self.agent, stored, self.args.run_dir)",
+        "pass",
+        "everything_continues",
+        "weights",
+    ),
+    "step restarts": ('= stored["global_step"], ', "= 0, ", "everything_continues", "step"),
     "rows not cut back": ("self.csv.truncate(size)", "pass", "logs_are_cut_back_after_kills", "repeated"),
     "charts not cut back": (
         "purge_step=step and step + 1",
@@ -95,8 +111,8 @@ RESUME_BUGS = {
         "TensorBoard",
     ),
     "a signal saves nothing": (
-        "self.checkpoint()\n        command",
-        "command",
+        "run.save(run.logs)",
+        "pass",
         "a_signal_to_the_group_saves",
         "not saved",
     ),
@@ -123,10 +139,18 @@ def test_every_bug_still_has_its_place(tmp_path):
 @pytest.mark.exhaustive
 def test_a_copy_with_other_names_passes(tmp_path):
     source = (ROOT / "ppo.py").read_text()
-    source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|Collector|Run|train)\b", r"my_\1", source)
+    source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|collect|Run|train)\b", r"my_\1", source)
     (tmp_path / "my copy.py").write_text(source)
     result = run_probes(tmp_path / "my copy.py")
     assert result.returncode == 0 and "11 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("run", ["ppo-box", "two-ranks", "ppg-detach", "a2c-lstm"])
+def test_a_copy_of_a_released_script_passes(run, tmp_path):
+    (released,) = (ROOT / "tests/data/format-1" / run).glob("*.py")
+    result = run_probes(shutil.copy(released, tmp_path / "released.py"))
+    assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.exhaustive

@@ -26,10 +26,15 @@ class Recorder(torch.optim.SGD):
 def filled(script, *flags):
     setup = Setup(script, "--env-id probes:Random-v0 --hidden-size 8", *flags)
     setup.perturb()
-    setup.buffer = script.module.AuxBuffer(setup.collector, setup.args)
-    for _ in range(setup.args.n_iteration):
-        setup.buffer.add(setup.batch())
+    batches = [setup.batch() for _ in range(setup.args.n_iteration)]
+    setup.buffer = [each for batch in batches for each in script.module.trajectories(batch)]
     return setup
+
+
+def whole_buffer(setup):
+    """As one batch, with today's policy as the old one."""
+    buffer = [setup.module.with_old_policy(setup.agent, each) for each in setup.buffer]
+    return setup.module.tree_map(lambda *columns: torch.cat(columns, 1), *buffer)
 
 
 def auxiliary_phase(setup, optimizer):
@@ -42,13 +47,13 @@ def owners(gradients):
 
 @pytest.mark.parametrize(
     ("arch", "value_side"),
-    [("dual", {"value_encoder", "value_core", "critic", "value_layer"}), ("detach", {"value_layer"})],
+    [("dual", {"value_encoder", "value_memory", "critic", "value_layer"}), ("detach", {"value_layer"})],
 )
 def test_each_loss_reaches_exactly_its_parameters(script, arch, value_side):
     setup = filled(
         script, f"--arch {arch} --lstm-size 4 --e-policy 1 --e-value 2 --num-minibatches 1", {"obs": "nested"}
     )
-    trunk, recorder = {"encoder", "core", "actor"}, Recorder(setup.agent)
+    trunk, recorder = {"encoder", "memory", "actor"}, Recorder(setup.agent)
     script.module.update(setup.agent, recorder, setup.batch(), setup.args)
     assert [{name.split(".")[0] for name in step} for step in recorder.steps] == [
         value_side,
@@ -57,7 +62,7 @@ def test_each_loss_reaches_exactly_its_parameters(script, arch, value_side):
     ]
 
     def auxiliary_gradient():
-        setup.buffer.used, setup.args.beta_clone = 8, 0
+        setup.args.beta_clone = 0
         torch.manual_seed(0)
         auxiliary_phase(setup, recorder)
         return recorder.steps[-1]
@@ -74,25 +79,23 @@ def test_each_loss_reaches_exactly_its_parameters(script, arch, value_side):
 @pytest.mark.parametrize("action", ["discrete", "multi-discrete", "multi-binary", "box"])
 def test_the_auxiliary_loss_equals_a_plain_one(script, action):
     setup = filled(script, "--beta-clone 3", {"action": action})
-    agent, old, data = setup.agent, copy.deepcopy(setup.agent), setup.buffer.data
-    data.old_policy[:] = setup.outputs(data)[0].detach()
+    agent, old, data = setup.agent, copy.deepcopy(setup.agent), whole_buffer(setup)
     setup.perturb()
-    pairs = zip(*(factors(each, data.obs, data.memory, data.valid) for each in (old, agent)), strict=True)
-    kl = sum(kl_divergence(*pair) for pair in pairs)
-    features = agent(data.obs, data.memory, data.valid)
-    errors = (agent.aux_value(features[0]) - data.returns) ** 2 + (agent.value(features[1]) - data.returns) ** 2
-    expected = (3 * kl + errors / 2)[data.valid].mean()
-    loss, logged = script.module.aux_loss(agent, old.head, data, data.valid / data.valid.sum(), setup.args)
-    torch.testing.assert_close(logged["losses/aux/kl_loss"], kl[data.valid].mean())
-    torch.testing.assert_close(gradient(loss, agent), gradient(expected, agent))
+    kl = sum(kl_divergence(*pair) for pair in zip(factors(old, data), factors(agent, data), strict=True))
+    features, valid = agent(data)[1], data["valid"]
+    errors = (agent.aux_value(features) - data["return"]) ** 2 + (agent.values(features)["value"] - data["return"]) ** 2
+    expected = gradient((3 * kl + errors / 2)[valid].mean(), agent)
+    history = script.module.aux_gradient_step(script.module.aux_loss, agent, Recorder(agent), data, setup.args)
+    torch.testing.assert_close(torch.tensor(script.module.mean_losses(history)["losses/aux/kl_loss"]), kl[valid].mean())
+    torch.testing.assert_close(torch.cat([p.grad.flatten() for p in agent.parameters()]), expected)
 
 
 def test_the_first_auxiliary_step_starts_from_zero_and_from_the_current_policy(script):
     setup = filled(script, "--num-aux-rollouts 8")
     script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters(), 0.1), setup.batch(), setup.args)
-    recorder, data = Recorder(setup.agent), setup.buffer.data
+    recorder, data = Recorder(setup.agent), whole_buffer(setup)
     assert auxiliary_phase(setup, recorder)["losses/aux/kl_loss"] == pytest.approx(0, abs=1e-6)
-    loss, _ = script.module.aux_loss(setup.agent, setup.agent.head, data, data.valid / data.valid.sum(), setup.args)
+    loss = script.module.aux_loss(setup.agent, data, setup.args)[0][data["valid"]].mean()
     torch.testing.assert_close(
         torch.cat([x.flatten() for x in recorder.steps[0].values()]), gradient(loss, setup.agent)
     )
@@ -128,7 +131,7 @@ def test_splitting_lowers_the_activations_held_at_once(script):
                 held.append(held[-1] - self.size)
 
         setup, held = filled(script, f"--encoder impala --n-aux-grad-accum {pieces}", {"obs": "picture"}), [0]
-        assert setup.buffer.data.obs["obs"].dtype == torch.uint8
+        assert setup.buffer[0]["obs"]["obs"].dtype == torch.uint8
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
             auxiliary_phase(setup, Recorder(setup.agent))
         return max(held)
@@ -139,12 +142,12 @@ def test_splitting_lowers_the_activations_held_at_once(script):
 def test_advantages_are_normalised_over_the_rollout_and_minibatches_are_trajectories(script):
     setup = Setup(script, "--env-id probes:Random-v0")
     batch = setup.batch()
-    advantages = batch.advantages[batch.valid].numpy()
+    advantages = batch["advantage"][batch["valid"]].numpy()
     assert (advantages.mean(), advantages.std()) == pytest.approx((0, 1), abs=1e-5)
     columns = [
-        column for part, _ in script.module.minibatches(batch, setup.args) for column in part.advantages.T.tolist()
+        column for part in script.module.minibatches(batch, setup.args) for column in part["advantage"].T.tolist()
     ]
-    assert sorted(columns) == sorted(batch.advantages.T.tolist())
+    assert sorted(columns) == sorted(batch["advantage"].T.tolist())
 
 
 def test_both_initialisations(script):
@@ -167,8 +170,8 @@ def test_cleanrl_name_for_value_epochs(script):
 
 def test_three_annealed_phases(script, monkeypatch):
     def spy(agent, optimizer, *rest):
-        before, result = agent.actor.first.bias.clone(), real(agent, optimizer, *rest)
-        phases.append((optimizer.param_groups[0]["lr"], not torch.equal(before, agent.actor.first.bias)))
+        before, result = agent.actor[0].bias.clone(), real(agent, optimizer, *rest)
+        phases.append((optimizer.param_groups[0]["lr"], not torch.equal(before, agent.actor[0].bias)))
         return result
 
     phases, real = [], script.module.auxiliary_phase
@@ -188,14 +191,14 @@ def test_a_budget_shorter_than_a_phase_trains(script):
 
 
 def test_frequent_restarts_keep_the_schedule(script, monkeypatch):
-    def stop_at_the_third(self, global_step):
-        calls.append(global_step)
+    def stop_at_the_third(*arguments):
+        calls.append(arguments)
         if len(calls) % 3 == 0:
             signal.raise_signal(signal.SIGTERM)
-        return real(self, global_step)
+        return real(*arguments)
 
-    calls, real = [], script.module.Collector.collect
-    monkeypatch.setattr(script.module.Collector, "collect", stop_at_the_third)
+    calls, real = [], script.module.collect
+    monkeypatch.setattr(script.module, "collect", stop_at_the_third)
     args = script.args("--env-id probes:Constant-v0 --n-iteration 5 --total-timesteps 512 --run-dir run")
     for _ in range(7):
         with pytest.raises(SystemExit):

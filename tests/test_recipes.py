@@ -1,60 +1,172 @@
 """Applies each patch in docs/modifying.md to a copy of ppo.py, and checks that it does what the page says."""
 
 import re
+import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, Script
+import torch
+from harness import ROOT, Folder, Script
+from torch.utils.tensorboard import FileWriter
 
 PATCHES = dict(re.findall(r"(?s)### (.*?)\n.*?```diff\n(.*?)```", (ROOT / "docs/modifying.md").read_text()))
 QUICK = "--num-envs 16 --num-steps 32 --num-minibatches 2 --update-epochs 4 --eval-episodes 0 --log-interval 0"
+PLAIN = Script(ROOT / "ppo.py")
 
 
-def patched(title):
-    source = (ROOT / "ppo.py").read_text()
-    for hunk in re.split(r"(?m)^@@.*\n", PATCHES[title])[1:]:
-        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != skip) for skip in "+-")
-        assert source.count(old) == 1, f"this no longer fits ppo.py:\n{old}"
-        source = source.replace(old, new)
-    Path("my_ppo.py").write_text(source)
+@pytest.fixture(params=["--lstm-size 0", pytest.param("--lstm-size 16", marks=pytest.mark.slow)], ids=["mlp", "lstm"])
+def memory(request):
+    return request.param
+
+
+def patched(title, *changes):
+    """Only the method is searched, so a patch that touches the plumbing does not fit."""
+    method, fence, plumbing = PLAIN.path.read_text().partition("\n# ==== Plumbing")
+    hunks = re.split(r"(?m)^@@.*\n", PATCHES[title])[1:]
+    edits = [["".join(line[1:] for line in hunk.splitlines(True) if line[0] != x) for x in "+-"] for hunk in hunks]
+    for old, new in [*edits, *changes]:
+        assert method.count(old) == 1, f"this no longer fits ppo.py:\n{old}"
+        method = method.replace(old, new)
+    Path("my_ppo.py").write_text(method + fence + plumbing)
     return Script("my_ppo.py")
 
 
-def test_there_are_five_and_they_are_short():
-    assert [patch.count("\n+") <= 20 and patch.count("@@") <= 3 for patch in PATCHES.values()] == [True] * 5
+def stop_at(step):
+    """SIGTERM as that step is charted, so that the stop repeats exactly."""
+
+    def add_summary(writer, summary, global_step=None):
+        real(writer, summary, global_step)
+        if global_step >= step:
+            signal.raise_signal(signal.SIGTERM)
+
+    real, FileWriter.add_summary = FileWriter.add_summary, add_summary
 
 
-def test_kl_penalty():
-    run = patched("An adaptive KL penalty in place of the clip").train(QUICK, "--total-timesteps 2e4")
+def train_with_a_stop(script, steps, *flags):
+    """Stop the run half way, and continue it. `run.stopped` is the checkpoint in between."""
+    script.run(*flags, f"--total-timesteps {steps} --run-dir run", prepare=partial(stop_at, steps / 2), code=143)
+    run = Folder("run")
+    run.stopped = run.checkpoint()
+    script.run("--run-dir run")
+    assert run.stopped["global_step"] < steps <= run.step()
+    return run
+
+
+def test_there_are_ten_and_they_are_short():
+    assert [patch.count("\n+") <= 20 and patch.count("@@") <= 3 for patch in PATCHES.values()] == [True] * 10
+    assert PATCHES["A GRU in place of the LSTM"].count("@@") == 1
+
+
+@pytest.mark.slow
+def test_random_network_distillation(memory):
+    flags = QUICK, memory, "--env-id probes:Lock-v0 --gamma 0.9 --no-anneal-lr"
+    run = train_with_a_stop(patched("Random network distillation"), 40_000, *flags)
+    assert run.json("summary")["train_return"] > 0.8
+    assert not PLAIN.train(*flags, "--total-timesteps 40000").episodes()[:, 1].any()
+
+    bonus, before, after = run.chart("charts/bonus")[:, 1], run.stopped["agent"], run.checkpoint()
+    assert 0 < bonus[-5:].mean() < bonus[:5].mean() / 10
+    assert after["rnd_optimizer"]["state"][0]["step"] >= len(bonus) == after["progress"]["iteration"]
+    assert torch.equal(before["target.2.weight"], after["agent"]["target.2.weight"])
+    assert len(after["optimizer"]["state"]) == 12 + 4 * ("16" in memory), "PPO's optimiser trains the predictor too"
+
+
+def test_gru():
+    flags = "--env-id probes:Recall-v0 --lstm-size 32 --num-steps 16 --update-epochs 2 --learning-rate 5e-3"
+    script = patched("A GRU in place of the LSTM")
+    run = train_with_a_stop(script, 20_000, QUICK, flags, "--eval-episodes 20 --eval-greedy")
+    assert run.checkpoint()["agent"]["memory.cell.weight_hh"].shape == (3 * 32, 32)
+    assert run.json("summary")["train_return"] > 0.9 and run.json("eval")["returns"] == [1] * 20
+    once = script.train(QUICK, flags, "--num-minibatches 1 --update-epochs 1 --total-timesteps 1000")
+    assert np.abs(once.chart("losses/old_approx_kl")[:, 1]).max() < 1e-5, "replay differs from acting"
+
+
+def test_beta_distribution(memory):
+    """The best action is the upper bound. A Gaussian's clipped samples land on it exactly, and a Beta's only near."""
+    flags = QUICK, memory, "--env-id probes:Target-v0 --learning-rate 1e-2 --eval-episodes 1 --eval-greedy"
+    run = train_with_a_stop(patched("A Beta distribution for Box actions"), 6000, *flags, {"best": [20]})
+    assert run.json("summary")["train_return"] > -0.5 and run.json("eval")["returns"][0] > -0.1
+    assert (
+        run.episodes()[:, 1].max()
+        < 0
+        == PLAIN.train(*flags, "--total-timesteps 2000", {"best": [20]}).episodes()[:, 1].max()
+    )
+
+
+def test_cost_value(memory):
+    """The reward is a - 1 and the cost is a², so the best action is 0.5, not 1."""
+    flags = "--env-id probes:Target-v0 --no-norm-reward --learning-rate 5e-3 --eval-episodes 1 --eval-greedy"
+    script = patched("A second value head, for a cost")
+    run = train_with_a_stop(script, 8000, QUICK, memory, flags, {"low": -1, "high": 1, "best": [1]})
+    assert run.json("eval")["returns"][0] == pytest.approx(-0.5, abs=0.1)
+    cost, value = (run.chart(f"losses/{name}")[-5:, 1].mean() for name in ("cost", "cost_value"))
+    assert cost > 0.15 and value == pytest.approx(cost, abs=0.03)
+
+
+def test_cost_from_info():
+    from_info = ("list[str] = []", 'list[str] = ["cost"]'), ('    batch["cost"] = batch["action"]', "    #")
+    flags = "--env-id probes:Costly-v0 --gamma 0.5 --learning-rate 1e-2 --total-timesteps 10000"
+    run = patched("A second value head, for a cost", *from_info).train(QUICK, flags)
+    assert run.chart("losses/cost_value")[-1, 1] == pytest.approx((5.5 + 7 + 6) / 3, abs=0.1)
+
+
+def test_layer_norm_and_dropout(memory):
+    flags = "--env-id probes:Target-v0 --num-minibatches 1 --update-epochs 1 --learning-rate 1e-2 --num-steps 8"
+    script = patched("LayerNorm and dropout in the MLPs")
+    run = train_with_a_stop(script, 6000, QUICK, memory, flags, "--eval-episodes 3 --eval-greedy", {"best": [17]})
+    returns, weights = run.json("eval")["returns"], run.checkpoint()["agent"]
+    assert len(set(returns)) == 1 and returns[0] > -0.5, "evaluation has no dropout"
+    assert run.chart("losses/approx_kl")[-10:, 1].min() > 1e-4, "the old log-probabilities are those that acted"
+    assert all(weights[f"{name}.1.weight"].std() > 0 for name in ("actor", "critic"))
+
+
+def test_kl_penalty(memory):
+    run = train_with_a_stop(patched("An adaptive KL penalty in place of the clip"), 20_000, QUICK, memory)
     coefficients = run.chart("charts/kl_coef")[:, 1]
     assert len(set(coefficients)) > 2 and run.checkpoint()["agent"]["kl_coef"] == coefficients[-1]
+    assert set(np.maximum(coefficients[1:] / coefficients[:-1], coefficients[:-1] / coefficients[1:]) <= 2) == {True}
     assert run.json("summary")["train_return"] > 60  # random play gets 22
 
 
-def test_critic_optimiser():
+def test_critic_optimiser(memory):
     script = patched("A critic with its own optimiser")
-    run = script.train(QUICK, "--env-id probes:Constant-v0 --total-timesteps 512 --target-kl 0")
+    flags = QUICK, memory, "--env-id probes:Constant-v0 --total-timesteps 512 --target-kl 0"
+    run = script.train(*flags)
     checkpoint = script.train("--total-timesteps 1024", folder=run.path).checkpoint()
     assert [checkpoint[name]["state"][0]["step"] for name in ("optimizer", "critic_optimizer")] == [4, 16]
 
+    def moved(first, second):
+        first, second = first.checkpoint()["agent"], second.checkpoint()["agent"]
+        return {key.split(".")[0] for key in first if "weight" in key and not torch.equal(first[key], second[key])}
 
-def test_action_masks():
-    run = patched("Invalid-action masks").train(QUICK, "--env-id Taxi-v4 --total-timesteps 7000 --eval-episodes 2")
+    trained, for_critic = script.train(*flags), script.train(*flags, "--learning-rate 0")
+    no_value_loss = PLAIN.train(*flags, "--vf-coef 0")
+    script = patched("A critic with its own optimiser", ("Adam(critic, 1e-3", "Adam(critic, 0.0"))
+    for_policy, initial = script.train(*flags), script.train(*flags, "--learning-rate 0")
+    assert moved(initial, for_critic) == moved(trained, no_value_loss) == {"critic", "value_layer"}
+    assert moved(initial, for_policy) - {"memory"} == {"actor", "policy_layer"}
+
+
+def test_action_masks(memory):
+    run = train_with_a_stop(
+        patched("Invalid-action masks"), 14_000, QUICK, memory, "--env-id Taxi-v4 --eval-episodes 2"
+    )
     _, returns, lengths, _ = run.episodes().T
     assert len(returns) > 30 and (returns >= -lengths).all(), "an illegal pick-up or drop-off costs 10"
     assert min(run.json("eval")["returns"]) >= -200
 
 
 @pytest.mark.slow
-def test_curriculum():
+def test_curriculum(memory):
     script = patched("A curriculum")
-    run = script.train("--env-id Pendulum-v1 --total-timesteps 7e4 --eval-episodes 0")
+    run = script.train("--env-id Pendulum-v1 --total-timesteps 7e4 --eval-episodes 0", memory)
     gravity = script.train("--total-timesteps 75000", folder=run.path).chart("charts/gravity")[:, 1]
     assert gravity[0] == 2 < gravity[-1] and (np.diff(gravity) >= 0).all()
 
 
-def test_entropy_schedule():
+def test_entropy_schedule(memory):
     flags = "--env-id probes:Bandit-v0 --ent-coef 1 --no-norm-adv --no-norm-reward --no-anneal-lr --learning-rate 1e-2"
-    shares = patched("An entropy schedule").train(QUICK, flags, "--total-timesteps 1e4").episodes()[:, 1]
+    shares = train_with_a_stop(patched("An entropy schedule"), 10_000, QUICK, memory, flags).episodes()[:, 1]
     assert shares[1000:3000].mean() < 0.85 and shares[-500:].mean() > 0.95

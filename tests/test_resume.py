@@ -4,16 +4,17 @@ import os
 import pickle
 import random
 import resource
-import shutil
 import signal
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from harness import ROOT, Folder, Script, has_clean_logs, same_weights, wait_until
+from harness import ROOT, Folder, Script, every_script, has_clean_logs, plumbing, same_weights, wait_until
 
+pytestmark = plumbing
 COUNTER = "--env-id probes:Counter-v0 --num-envs 8 --total-timesteps 1e9 --run-dir run"
 
 
@@ -47,6 +48,28 @@ def test_a_signal_to_the_group_saves(script, number, vectorization):
     assert has_clean_logs(Folder("run")) and no_process_is_left(job)
 
 
+@every_script
+def test_a_signal_during_an_update_is_answered(script):
+    epochs = script.optional(update_epochs=10**6, e_policy=10**6, e_value=10**6)
+    job = script.start(script.small(), COUNTER, epochs)
+    wait_until(lambda: "folder" in job.output)
+    time.sleep(1)
+    job.signal(signal.SIGTERM)
+    assert job.wait(10) == 143 and Folder("run").checkpoint()["optimizer"]["state"]
+
+
+@every_script
+def test_only_free_flags_may_change(script):
+    free = """total_timesteps run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps track
+        capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile
+        backend dist_timeout n_aux_grad_accum""".split()
+    args = script.module.Args()
+    for name in vars(args):
+        stored = {"args": {name: "another"}, "progress": {"script": "none.py"}}
+        with nullcontext() if name in free else pytest.raises(script.module.UsageError, match="another experiment"):
+            script.module.check_same_experiment(args, stored)
+
+
 def test_a_second_interrupt_stops_at_once(script):
     job = script.start(script.small(), "--env-id probes:Faulty-v0 --run-dir run", {"fault": "hang", "at": 10})
     wait_until(lambda: "hanging" in job.output)
@@ -70,6 +93,7 @@ def test_continuing_within_a_second_keeps_the_charts(script, monkeypatch):
     assert has_clean_logs(Folder("run"))
 
 
+@every_script
 def test_everything_continues(script):
     flags = "--env-id probes:Sign-v0 --num-envs 16 --learning-rate 3e-3 --total-timesteps 20000 --run-dir run"
     job, run = script.start(script.small(), flags), Folder("run")
@@ -84,10 +108,13 @@ def test_everything_continues(script):
     assert run.episodes()[step : step + 64, 1].mean() > 0.9, "weights"
     assert len(run.episodes()) == after["global_step"] == 20_032 and after["progress"]["iteration"] == 313, "step"
     assert rates[rates[:, 0] > step][0, 1] == pytest.approx(3e-3 * (1 - step / 20_000)), "rate"
-    assert after["agent"]["encoder.parts.obs.sums"][0] >= 20_032 <= after["agent"]["return_scale.sums"][0], "statistics"
+    assert (
+        after["agent"]["encoder.parts.obs.sums"][0] >= 20_032 <= after["agent"]["reward_scaler.statistics.sums"][0]
+    ), "statistics"
     assert after["optimizer"]["state"][0]["step"] >= 313, "Adam"
 
 
+@every_script
 def test_a_finished_run_trains_only_if_its_budget_is_raised(script):
     run = script.train(script.small(), "--env-id probes:Counter-v0")
     before, summary = run.checkpoint(), run.json("summary")
@@ -162,6 +189,7 @@ def test_the_stored_copy_continues_and_an_edit_is_noted(script, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["ppo", "ppg"])
+@every_script
 def test_init_from_starts_a_new_run_with_old_weights(script, source):
     source = Script(ROOT / f"{source}.py")
     flags = "--env-id probes:Sign-v0 --num-envs 16 --learning-rate 3e-3"
@@ -170,19 +198,7 @@ def test_init_from_starts_a_new_run_with_old_weights(script, source):
     assert new.step() == 64 and new.episodes()[:, 1].mean() > 0.9 and not same_weights(old, new)
 
 
-def test_a_stored_format_1_run_resumes_and_evaluates(script):
-    stored = "ppo" if script.name == "ppo_multigpu" else script.name
-    run = Folder(shutil.copytree(ROOT / "tests/data/format-1" / stored, "run"))
-    step, rows = run.step(), run.episodes()
-    script.run("--run-dir run --eval-only --eval-greedy --eval-episodes 20")
-    assert run.json("eval")["returns"] == [1] * 20
-    script.run(f"--run-dir run --total-timesteps {step + 200}")
-    assert (run.episodes()[: len(rows)] == rows).all() and run.episodes()[len(rows) :, 1].mean() > 0.9
-    assert run.chart("charts/SPS")[0, 0] <= step < run.chart("charts/SPS")[-1, 0]
-
-
 @pytest.mark.exhaustive
-@pytest.mark.scripts("ppo")
 def test_fifty_kills_at_random_moments(script):
     rng, run, steps = random.Random(0), Folder("run"), []
     flags = script.small(), COUNTER, "--checkpoint-interval 0.05"
@@ -202,14 +218,13 @@ def test_fifty_kills_at_random_moments(script):
 
 def test_a_run_that_saved_while_we_were_starting_is_not_overwritten(script):
     run, args = script.train(script.small(), folder="run"), script.args("--run-dir run")
-    late = script.module.Run(args, script.module.make_agent(args))
+    late = script.module.Checkpoint(args, script.module.make_agent(args))
     script.train("--total-timesteps 200", folder="run")
-    with pytest.raises(script.module.UsageError, match="start it again"), late.start():
+    with pytest.raises(script.module.UsageError, match="start it again"), script.module.start_run(late):
         pass
     assert run.step() >= 200
 
 
-@pytest.mark.scripts("ppo")
 def test_the_stored_copy_continues_after_a_script_with_more_flags(script):
     script.train(script.small(), folder="run")
     Script(ROOT / "ppo_multigpu.py").train("--total-timesteps 200", folder="run")
@@ -218,7 +233,7 @@ def test_the_stored_copy_continues_after_a_script_with_more_flags(script):
 
 def test_a_value_that_would_not_load_never_replaces_the_checkpoint(script):
     run, args = script.train(script.small(), folder="run"), script.args("--run-dir run")
-    edited = script.module.Run(args, script.module.make_agent(args))
+    edited = script.module.Checkpoint(args, script.module.make_agent(args))
     edited.progress["best"] = np.float64(1)
     with pytest.raises(pickle.UnpicklingError):
         edited.save()

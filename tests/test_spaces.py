@@ -5,14 +5,15 @@ import probes
 import pytest
 import torch
 from gymnasium.wrappers import TransformReward
-from harness import Setup, same_weights
+from harness import Setup, every_script, plumbing, same_weights
 
-with_envpool = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
+pytestmark = plumbing
 PAIRS = list(zip(probes.OBSERVATIONS, [*probes.ACTIONS] * 2, strict=False))
 
 
 @pytest.mark.parametrize(("obs", "action"), PAIRS)
 @pytest.mark.parametrize("lstm_size", [0, 4])
+@every_script
 def test_every_space_trains_and_evaluates_with_legal_actions(script, obs, action, lstm_size):
     flags = f"--env-id probes:Random-v0 --lstm-size {lstm_size} --hidden-size 8 --init-log-std 1 --run-dir run"
     args = script.args(flags, "--eval-episodes 2", {"obs": obs, "action": action})
@@ -35,7 +36,7 @@ def test_every_space_trains_and_evaluates_with_legal_actions(script, obs, action
 )
 def test_only_pictures_are_divided_by_255(script, obs, dtype, shape, scale):
     setup = Setup(script, "--env-id probes:Random-v0 --no-norm-obs", {"obs": obs})
-    images, encoder, seen = setup.collect().obs["obs"][0], setup.agent.encoder.parts["obs"], []
+    images, encoder, seen = setup.collect()["obs"]["obs"][0], setup.agent.encoder.parts["obs"], []
     assert (images.dtype, images.shape[1:]) == (dtype, shape)
     encoder.convs.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
     encoder(images)
@@ -43,21 +44,20 @@ def test_only_pictures_are_divided_by_255(script, obs, dtype, shape, scale):
 
 
 @pytest.mark.parametrize("encoder", ["mlp", "small", "nature", "impala"])
+@every_script
 def test_each_encoder_trains(script, encoder):
     flags = script.small(), "--env-id probes:Random-v0 --hidden-size 8 --encoder", encoder, {"obs": "picture"}
-    if (script.name, encoder) == ("a2c_gae", "impala"):
-        script.run(*flags, code=2)
-    else:
-        assert f"network       {encoder}," in script.train(*flags).output
+    assert f"network       {encoder}," in script.train(*flags).output
 
 
 def test_box_actions_are_rescaled_and_clipped_for_the_environment_only(script):
     setup = Setup(script, "--env-id probes:Random-v0 --init-log-std 2", {"action": "box"})
     actions = torch.tensor([[0.4, -7, 3, 1], [-5, 1e6, -2, 0]])
-    assert setup.agent.head.to_env(actions).tolist() == [[[17, -7], [3, -0.5]], [[10, 1e6], [0, -0.75]]]
-    assert setup.collect().actions.abs().max() > 5
+    assert setup.envs.actions.to_env(actions).tolist() == [[[17, -7], [3, -0.5]], [[10, 1e6], [0, -0.75]]]
+    assert setup.collect()["action"].abs().max() > 5
 
 
+@every_script
 def test_infinite_bounds(script):
     flags = "--env-id probes:Target-v0 --num-envs 32 --total-timesteps 15000 --learning-rate 5e-3 --eval-greedy"
     run = script.train(script.small(), flags, "--eval-episodes 1", {"low": "-inf", "high": "inf", "best": [3]})
@@ -107,7 +107,7 @@ def test_atari_repeats_and_takes_a_time_limit(script):
     assert set(first.episodes()[:, 2]) == {10}
 
 
-@with_envpool
+@every_script
 @pytest.mark.slow
 def test_envpool(script):
     run = script.train(script.small(), "--vectorization envpool --eval-episodes 2", {"max_episode_steps": 5})
@@ -123,6 +123,7 @@ def test_procgen_through_a_short_cycle(script):
     assert np.isfinite(run.chart("losses/aux/kl_loss" if script.name == "ppg" else "losses/approx_kl")).all()
 
 
+@every_script
 def test_presets_follow_the_environment_and_yield_to_flags(script):
     parse, default = script.module.parse_args, script.module.Args()
     assert parse([]).preset == "discrete" and parse(["--env-id", "Pendulum-v1"]).preset == "continuous"
@@ -134,6 +135,6 @@ def test_presets_follow_the_environment_and_yield_to_flags(script):
 
 def test_wrappers_apply_or_are_refused(script, monkeypatch):
     monkeypatch.setattr(script.module, "WRAPPERS", [lambda env: TransformReward(env, lambda reward: -reward)])
-    assert (Setup(script, "--no-norm-reward").collect().rewards[0] == -1).all()
+    assert (Setup(script, "--no-norm-reward").collect()["reward"][0] == -1).all()
     with pytest.raises(script.module.UsageError, match="WRAPPERS"):
         script.args("--env-id ALE/Pong-v5")
