@@ -396,7 +396,7 @@ def gradient_step(
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args) -> dict[str, float]:
     """Train on one rollout. Returns the charted losses."""
     loss_function = torch.compile(a2c_loss) if args.compile else a2c_loss
-    if not batch["valid"].any():  # with nothing to learn from, Adam's momentum would still move the weights
+    if not batch["valid"].any():  # with nothing to learn, momentum would still move the weights
         return {}
     if args.norm_adv:
         batch = batch | {"advantage": standardize(batch["advantage"], batch["valid"])}

@@ -425,7 +425,7 @@ def minibatches(batch: Data, args: Args) -> Iterator[Data]:
     """One shuffled epoch of whole trajectories [T, B, ...]."""
     valid = batch["valid"].cpu()
     for indices in torch.randperm(valid.shape[1]).tensor_split(args.num_minibatches):
-        if valid[..., indices].any():  # with nothing to learn from, Adam's momentum would still move the weights
+        if valid.index_select(1, indices).any():  # with nothing to learn, momentum would still move the weights
             yield select(batch, 1, indices)
 
 

@@ -375,7 +375,7 @@ def minibatches(batch: Data, args: Args) -> Iterator[Data]:
     valid = batch["valid"].cpu()
     axis = valid.ndim - 1
     for indices in torch.randperm(valid.shape[axis]).tensor_split(args.num_minibatches):
-        if valid[..., indices].any():  # with nothing to learn from, Adam's momentum would still move the weights
+        if valid.index_select(axis, indices).any():  # with nothing to learn, momentum would still move the weights
             yield select(batch, axis, indices)
 
 

@@ -394,9 +394,11 @@ def minibatches(batch: Data, args: Args) -> Iterator[Data]:
     valid = batch["valid"].cpu()
     axis = valid.ndim - 1
     parts = torch.randperm(valid.shape[axis]).tensor_split(args.num_minibatches)
-    counts = ranks.sum(torch.stack([valid[..., indices].sum() for indices in parts]))  # a part from every rank
+    counts = ranks.sum(
+        torch.stack([valid.index_select(axis, indices).sum() for indices in parts])
+    )  # a part from every rank
     for indices, count in zip(parts, counts, strict=True):
-        if count:  # with nothing to learn from, Adam's momentum would still move the weights
+        if count:  # with nothing to learn, momentum would still move the weights
             yield select(batch, axis, indices) | {"valid_per_rank": count / ranks.size}
 
 
