@@ -20,6 +20,7 @@ lint: .venv/dev.stamp
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/python tools/sync.py --check
 
 bench: .venv/bench.stamp
 	.venv/bin/python benchmarks/speed.py

@@ -65,8 +65,9 @@ def read_run(folder: Path) -> Run:
 
 
 def read_source(folder: Path) -> str:
-    scripts = [path for path in folder.glob("*.py") if path.is_file()]
-    return scripts[0].read_text("utf-8-sig", errors="replace") if len(scripts) == 1 else ""
+    """A run that was continued in a newer format holds two scripts, and counts as a version of its own."""
+    scripts = sorted(path for path in folder.glob("*.py") if path.is_file())
+    return "".join(path.read_text("utf-8-sig", errors="replace") for path in scripts)
 
 
 def read_episodes(path: Path, is_finished: bool = True) -> pd.DataFrame:
