@@ -169,7 +169,7 @@ class Agent(nn.Module):
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
         self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
         self.aux_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
-        self.reward_scaler = RewardScaler(min(args.gamma, 0.99))  # it sets the critic's unit, so it travels with it
+        self.reward_scaler = RewardScaler(min(args.gamma, 0.99))  # OpenAI's PPG scales with 0.99, whatever --gamma is
         if args.init == "ppg":
             init_ppg(self)
 
@@ -568,15 +568,15 @@ def to_device(data: Data, agent: Agent) -> Data:
 def train(args: Args) -> dict[str, Any]:
     """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
     agent = make_agent(args)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)  # OpenAI's PPG keeps Adam's eps
     aux_optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
     checkpoint = Checkpoint(args, agent, optimizer=optimizer, aux_optimizer=aux_optimizer)  # restored, and later saved
     if args.eval_only:
         return evaluate(checkpoint)
 
-    buffer_size = check_room(agent, args, args.n_iteration + 1, "--n-iteration or --num-envs")
+    buffer_size = check_room(agent, args, args.n_iteration, "--n-iteration or --num-envs")
     with start_run(checkpoint) as run:
-        print(f"  auxiliary     {args.n_iteration} rollouts, {buffer_size / 2**20:,.1f} MiB on the host", flush=True)
+        print(f"  with the auxiliary phase's buffer, {buffer_size / 2**20:,.1f} MiB on the host", flush=True)
         state = agent.initial_state(run.envs.num_envs)
         buffer: list[Data] = []
         while run.global_step < args.total_timesteps:
@@ -622,11 +622,11 @@ def train(args: Args) -> dict[str, Any]:
 #           replay_lstm(cell, ...)         an LSTMCell's outputs over a sequence, its state zeroed at each start
 #           Statistics(size)               the .mean and .std of all that you have given to .observe(x)
 #           Normalizer(size)               standardises its input, by statistics that only this call moves:
-#           update_normalizers(...)        each one that the agent or an Encoder calls sees its valid inputs
+#           update_normalizers(...)        shows an Encoder's the batch's obs, and any other its input in the agent
 # Set-up    make_agent(args)               checks the flags, seeds the process, and builds `Agent` on its device
 #           Checkpoint(args, agent, ...)   the agent and anything else with a state_dict, restored from --run-dir
 #           evaluate(checkpoint)           what --eval-only does
-#           check_room(agent, args, n)     refuses to start if n rollouts would not fit in the machine
+#           check_room(agent, args, n)     refuses to start if n more rollouts would not fit in the machine
 # Run       start_run(checkpoint)          opens the environments and the run folder, and gives `run`:
 #           .envs                          an Envs: see `collect` for .observe() and .step(); .vector is Gymnasium's
 #           .record(rollout, metrics)      ends an iteration: advances .global_step, charts, and saves when due
@@ -661,7 +661,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, astuple, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
@@ -709,13 +709,18 @@ Steps = Annotated[Interval, Range(1)]
 Json = Annotated[dict[str, Any], flag_format("JSON", json.loads, dict)]
 
 
-def flag_marks() -> dict[str, list[Any]]:
-    """All that is nested in each flag's type, such as its Range."""
+def flag_marks(name: str) -> list[Any]:
+    """All that is nested in a flag's type, such as its Range."""
 
     def nested(hint: Any) -> list[Any]:
         return [each for part in get_args(hint) for each in (part, *nested(part))]
 
-    return {name: nested(hint) for name, hint in get_type_hints(Args, include_extras=True).items()}
+    return nested(flag_types().get(name))
+
+
+@cache
+def flag_types() -> dict[str, Any]:
+    return get_type_hints(Args, globals(), include_extras=True)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
@@ -739,9 +744,9 @@ def choose_preset(args: Args) -> str:
 
 
 def check_ranges(args: Args) -> None:
-    for name, marks in flag_marks().items():
-        low, high = astuple(next((mark for mark in marks if isinstance(mark, Range)), Range()))
-        if isinstance(value := getattr(args, name), int | float) and not (low <= value <= high and value < math.inf):
+    for name, value in vars(args).items():
+        low, high = astuple(next((mark for mark in flag_marks(name) if isinstance(mark, Range)), Range()))
+        if isinstance(value, int | float) and not (low <= value <= high and value < math.inf):
             allowed = f"finite and {low} or more" if high == math.inf else f"from {low} to {high}"
             raise UsageError(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
 
@@ -926,23 +931,23 @@ class Normalizer(Statistics):
 
 @torch.no_grad()
 def update_normalizers(agent: Agent, batch: dict[str, Any]) -> None:
-    """Run the agent, and any encoder that it does not use, only as far as it takes to reach every Normalizer."""
+    """An Encoder's see the observations. It takes a forward pass to find what any others see."""
     waiting = {module for module in agent.modules() if isinstance(module, Normalizer)}
 
     def observe(normalizer: Any, inputs: tuple[Tensor, ...]) -> None:
         if normalizer in waiting:
             waiting.remove(normalizer)
             normalizer.observe(inputs[0][batch["valid"]])
-        if not waiting:
-            raise StopIteration
 
-    with ExitStack() as hooks, suppress(StopIteration):
-        for normalizer in waiting:
-            hooks.enter_context(normalizer.register_forward_pre_hook(observe))
-        if waiting:
+    for encoder in (module for module in agent.modules() if waiting and isinstance(module, Encoder)):
+        for key, part in encoder.parts.items():
+            if key in batch["obs"]:
+                observe(getattr(part, "normalizer", part), (batch["obs"][key],))
+    if waiting:
+        with ExitStack() as hooks:
+            for normalizer in waiting:
+                hooks.enter_context(normalizer.register_forward_pre_hook(observe))
             agent.values(agent(batch)[1])
-            for encoder in [module for module in agent.modules() if isinstance(module, Encoder)]:
-                encoder(batch["obs"])
 
 
 # ---- Environments ----------------------------------------------------------------------------------------------------
@@ -1249,12 +1254,12 @@ def device_of(agent: nn.Module) -> torch.device:
     return next(agent.parameters()).device
 
 
-def check_room(agent: Any, args: Args, rollouts: float = 2, flags: str = "--num-envs or --num-steps") -> int:
-    """About how many bytes that many rollouts take, if the machine has them. One is held twice as it is stacked."""
+def check_room(agent: Any, args: Args, kept: int = 0, flags: str = "--num-envs or --num-steps") -> int:
+    """About how many bytes the rollouts take, if the machine has them: the last, the new one twice, and `kept` more."""
     spaces = observed_spaces(agent.env_spaces[0]).values()
     step = sum(gym.spaces.flatdim(space) * np.dtype(stored_type(space)).itemsize for space in spaces)
     step += sum(x.nbytes for x in leaves(agent.initial_state(1)).values()) + 32
-    size = int(rollouts * (args.num_steps + 1) * args.num_envs * step * ranks.local_size / ranks.size)
+    size = int((3 + kept) * (args.num_steps + 1) * args.num_envs * step * ranks.local_size / ranks.size)
     if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory: lower {flags}")
     return size
@@ -1427,8 +1432,8 @@ def check_same_experiment(args: Args, stored: dict[str, Any]) -> None:
     is_same_script = script.exists() and script.read_bytes() == Path(__file__).read_bytes()
     if flags.keys() - vars(args).keys() and not (is_same_script or args.eval_only):
         raise UsageError(f"a script with other flags started this run: continue it with {script}")
-    for name, marks in flag_marks().items():
-        if "free" not in marks and flags.get(name, value := getattr(args, name)) != value:
+    for name, value in vars(args).items():
+        if "free" not in flag_marks(name) and flags.get(name, value) != value:
             raise UsageError(
                 f"--{name.replace('_', '-')} is {flags[name]} in {args.run_dir}, and {value} would be another "
                 "experiment: leave the flag out, or use a new --run-dir (--init-from keeps the weights)"

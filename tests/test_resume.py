@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from contextlib import nullcontext
+from dataclasses import make_dataclass, replace
 
 import numpy as np
 import psutil
@@ -68,6 +69,15 @@ def test_only_free_flags_may_change(script):
         stored = {"args": {name: "another"}, "progress": {"script": "none.py"}}
         with nullcontext() if name in free else pytest.raises(script.module.UsageError, match="another experiment"):
             script.module.check_same_experiment(args, stored)
+
+
+def test_the_flags_of_a_subclass_are_checked_too(script):
+    Mine = make_dataclass("Mine", [("bonus", float, 0.1)], bases=(script.module.Args,))
+    args = Mine(**vars(script.args("--run-dir run")))
+    script.module.train(args)
+    for bonus, message in (5.0, "--bonus is 0.1"), (-1.0, "--bonus must be"):
+        with pytest.raises(script.module.UsageError, match=message):
+            script.module.train(replace(args, bonus=bonus))
 
 
 def test_a_second_interrupt_stops_at_once(script):
