@@ -90,6 +90,7 @@ class Args:
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
     compile: Free[bool] = False  # torch.compile the loss
+    old_spaces: Hidden[bool] = False  # not a flag: the weights are from version 0.1.0, which read spaces otherwise
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -143,7 +144,7 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
         super().__init__()
         self.encoder = Encoder(observation_space, args)
-        self.actions = Actions(action_space)
+        self.actions = Actions(action_space, args)
         self.head = GaussianHead(self.actions, args) if self.actions.is_box else CategoricalHead(self.actions)
         self.memory = Memory(self.encoder.size + self.actions.size, args.lstm_size) if args.lstm_size else None
 
@@ -258,6 +259,9 @@ class GaussianHead(nn.Module):
         return Gaussian(outputs, self.log_std)
 
 
+HALF, LOG_SQRT_2PI = torch.tensor([0.5, 0.5 * math.log(2 * math.pi)])  # floats would be converted at every step
+
+
 class Gaussian(NamedTuple):
     """D independent normals. An action is [..., D]; `Envs` stretches -1 to 1 over the Box, and clips the rest."""
 
@@ -273,10 +277,10 @@ class Gaussian(NamedTuple):
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
-        return (-0.5 * z.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        return -(HALF * z * z + self.log_std + LOG_SQRT_2PI).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).expand(self.mean.shape[:-1])
+        return (HALF + self.log_std + LOG_SQRT_2PI).sum(-1).expand(self.mean.shape[:-1])
 
 
 Policy = Categorical | Gaussian  # or any of torch.distributions
@@ -300,6 +304,7 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data
     [T, N, ...]      action, log_prob, reward, terminated, truncated, valid
 
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
+    With --norm-obs, a part that float32 cannot hold stays float64 until the encoder has standardised it.
     """
     steps = []
     with torch.inference_mode():
@@ -338,7 +343,8 @@ class RewardScaler(nn.Module):
             sums.append(running_sum)
         self.running_sum = running_sum
         self.statistics.observe(torch.stack(sums)[rollout["valid"]])
-        return (rewards / self.statistics.std).clamp(-10, 10)
+        # A rare reward is many deviations large. Clipping would make all such rewards equal, so widen the scale.
+        return rewards / torch.max(self.statistics.std, self.statistics.peak / 10)
 
 
 # ---- Algorithm -------------------------------------------------------------------------------------------------------
@@ -477,19 +483,20 @@ def train(args: Args) -> dict[str, Any]:
 #
 # The same in all the scripts; tools/sync.py brings a copy's up to date. The method may use its imports, and:
 #
-# Flags     Count, Fraction, Range, Free   see Args; also Json, and Steps and Interval, which accept 1e6
-#           UsageError                     a mistake in the flags: its message is printed, and nothing is written
+# Flags     Count, Fraction, Range, Free   see Args; also Json, Hidden, and Steps and Interval, which accept 1e6
+#           UsageError, EnvError           a mistake in the flags, or by the environment: one message, no traceback
 # Data      tree_map(f, data, ...)         f of every tensor; select(data, axis, indices) is index_select of each
 #           stack(steps)                   each entry along a new first axis, over the steps that have it
 # Layers    init(layer, gain)              orthogonal weights and zero biases
 #           Encoder(space, args)           step["obs"] -> [..., .size]: images through a CNN (.has_cnn; IMPALA's has
 #                                          Residual blocks), the rest flattened (.has_vectors); with Normalizers
-#           Actions(space)                 .is_box, or the .counts of options; .features(action) is [..., .size]
+#           Actions(space, args)           .is_box, or the .counts of options; .features(action) is [..., .size]
 #           replay_lstm(cell, ...)         an LSTMCell's outputs over a sequence, its state zeroed at each start
-#           Statistics(size)               the .mean and .std of all that you have given to .observe(x)
+#           Statistics(size)               the .mean, .std and .peak size of all that you have given to .observe(x)
 #           Normalizer(size)               standardises its input, by statistics that only this call moves:
 #           update_normalizers(...)        shows an Encoder's the batch's obs, and any other its input in the agent
 # Set-up    make_agent(args)               checks the flags, seeds the process, and builds `Agent` on its device
+#           take_gpu(index)                makes it the current one, if it works
 #           Checkpoint(args, agent, ...)   the agent and anything else with a state_dict, restored from --run-dir
 #           evaluate(checkpoint)           what --eval-only does
 #           check_room(agent, args, n)     refuses to start if n more rollouts would not fit in the machine
@@ -501,33 +508,41 @@ def train(args: Args) -> dict[str, Any]:
 #           check_signals()                a safe place to save and exit, if a signal has come (see SIGNALS)
 #           mean_losses, value_metrics     gradient steps' results as losses/NAME; the critic's mean and its fit
 #           ranks                          the processes that share the run; the statistics above cover them all
+#
+# `train` is wrapped at the end: it gets its Args with the preset filled in, and leaves the caller's generators alone.
 
 # ruff: noqa: E402, F811
 import copy
 import ctypes
+import errno
 import gc
 import importlib
 import importlib.metadata
+import inspect
 import io
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
 import secrets
 import shlex
 import signal
+import socket
 import sys
 import tempfile
 import textwrap
+import threading
 import time
+import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict, astuple, dataclass, replace
-from functools import cache, partial
+from dataclasses import astuple, dataclass, replace
+from functools import cache, partial, reduce, wraps
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
@@ -537,6 +552,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 from gymnasium.vector import VectorEnv
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -553,6 +569,10 @@ class UsageError(Exception):
     """A mistake in the request, found before training. The message names the cause and the remedy."""
 
 
+class EnvError(Exception):
+    """The environment broke its contract."""
+
+
 @dataclass(frozen=True)
 class Range:
     low: float = 0
@@ -566,13 +586,35 @@ def flag_format(name: str, parse: Callable[[str], Any], kind: type) -> Any:
     )
 
 
+def plain(x: Any, depth: int = 0) -> Any:
+    """A flag's value in the types that JSON and checkpoints hold."""
+    if depth > 50:
+        raise ValueError("it is nested more than 50 deep")
+    if isinstance(x, dict):
+        return {plain(key): plain(value, depth + 1) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return (list if isinstance(x, list) else tuple)(plain(each, depth + 1) for each in x)
+    x = os.fspath(x) if isinstance(x, os.PathLike) else x.tolist() if isinstance(x, np.generic | np.ndarray) else x
+    if x is None or type(x) in (bool, int, float, str, list):
+        return x
+    raise ValueError(f"a {type(x).__name__} cannot be stored with the run")
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return plain(json.loads(text))
+    except RecursionError:
+        raise ValueError("it is nested more than 50 deep") from None
+
+
 Kind = TypeVar("Kind")
 Free = Annotated[Kind, "free"]
+Hidden = Annotated[Kind, tyro.conf.Suppress]
 Count = Annotated[int, Range(1)]
 Fraction = Annotated[float, Range(0, 1)]
 Interval = Annotated[int, flag_format("STEPS", lambda text: int(float(text) // 1), int)]
 Steps = Annotated[Interval, Range(1)]
-Json = Annotated[dict[str, Any], flag_format("JSON", json.loads, dict)]
+Json = Annotated[dict[str, Any], flag_format("JSON", parse_json, dict)]
 
 
 def flag_marks(name: str) -> list[Any]:
@@ -591,17 +633,63 @@ def flag_types() -> dict[str, Any]:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Read the flags. Their defaults come from the run being continued, or else from the preset."""
-    args = tyro.cli(Args, args=argv)
+    with caller_undisturbed():
+        args = tyro.cli(Args, args=argv, default=default_args(tyro.cli(Args, args=argv)))
+    vars(args).pop("_unset", None)
+    return args
+
+
+def default_args(args: Args) -> Args:
     ranks.connect(args)
     if stored := share_checkpoint(args.run_dir):
-        defaults = {name: value for name, value in stored["args"].items() if name in vars(args)}
+        defaults = {name: value for name, value in stored["args"].items() if name in flag_types()}
         if args.eval_only and not defaults.get("eval_episodes"):  # the run skipped its own evaluation
             defaults["eval_episodes"] = Args.eval_episodes
-    else:
-        with ranks.together():
-            preset = args.preset or choose_preset(args)
-        defaults = PRESETS[preset] | {"preset": preset}
-    return tyro.cli(Args, args=argv, default=Args(**defaults))
+        return Args(**defaults)
+    source = share_checkpoint(args.init_from)
+    with ranks.together():
+        if (preset := args.preset or choose_preset(args)) not in PRESETS:
+            raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
+    defaults = dict(preset=preset, old_spaces=bool(source and source["args"].get("old_spaces")))
+    return Args(**defaults)
+
+
+def note_unset_flags(cls: Any) -> None:
+    """Make `Args(...)` remember which flags it was not given, as only those are for the preset or the run to fill."""
+    fill, names = cls.__init__, list(cls.__dataclass_fields__)
+
+    @wraps(fill)
+    def initialize(args: Any, *values: Any, _unset: Any = None, **named: Any) -> None:
+        given = dict(zip(names, values, strict=False)) | named
+        fill(args, **PRESETS.get(given.get("preset") or "", {}) | given)
+        if len(given) == len(names) and args.preset is None:  # a copy by `replace`, which passes every flag
+            given = {name: value for name, value in given.items() if value is not getattr(cls, name, None)}
+        if unset := _unset or [name for name in names if name not in given]:
+            args._unset = unset
+
+    def assign(args: Any, name: str, value: Any) -> None:
+        vars(args)[name] = value
+        if name in getattr(args, "_unset", ()):
+            args._unset = [other for other in args._unset if other != name]
+
+    cls.__init__, cls.__setattr__ = initialize, assign
+
+
+def resolve(args: Args) -> Args:
+    """The Args that the same flags would give on the command line."""
+    values = {}
+    for name in args.__dataclass_fields__:
+        try:
+            values[name] = plain(getattr(args, name))
+        except ValueError as error:
+            raise UsageError(f"--{name.replace('_', '-')} is refused: {error}") from None
+    defaults, unset = default_args(replace(args, **values)), getattr(args, "_unset", [])
+    if type(args) is not Args and args.preset is None:  # a subclass does not note what it is given
+        unset = [name for name, value in vars(Args()).items() if values.get(name) == value]
+    for name in ["old_spaces", *unset] + ["preset"] * (args.preset is None):
+        if name != "env_kwargs" or not args.env_kwargs:  # they may have been added to in place
+            values[name] = getattr(defaults, name)
+    return replace(args, **values)
 
 
 def choose_preset(args: Args) -> str:
@@ -643,18 +731,6 @@ def stack(steps: list[dict[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def powers(x: Tensor) -> Tensor:
-    """[1, x, x²] along a new first axis. Their sums give the moments, and add up over batches and ranks."""
-    x = x.double()
-    return torch.stack([torch.ones_like(x), x, x * x])
-
-
-def moments(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and standard deviation, from summed `powers`."""
-    count, (mean, mean_square) = sums[0], sums[1:] / sums[0].clamp(min=1)
-    return count, mean, ((mean_square - mean * mean).clamp(min=0) + 1e-12).sqrt()
-
-
 def mean_losses(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Over the valid steps of each gradient step, then over those and the ranks, so that every rank sees the same."""
     if not history:
@@ -666,9 +742,11 @@ def mean_losses(history: list[dict[str, Tensor]]) -> dict[str, float]:
 
 
 def value_metrics(batch: dict[str, Any]) -> dict[str, float]:
-    x = torch.stack([batch["value"], batch["return"], batch["return"] - batch["value"]])
-    sums = ranks.sum((powers(x) * batch["valid"]).sum((2, 3)))
-    (count, _, _), (value_mean, _, _), (_, spread, error) = torch.stack(moments(sums)).tolist()
+    x = (torch.stack([batch["value"], batch["return"], batch["return"] - batch["value"]]) * batch["valid"]).double()
+    sums = ranks.sum(torch.stack([batch["valid"].expand_as(x), x, x * x]).sum((2, 3)))
+    counts, (means, mean_squares) = sums[0], sums[1:] / sums[0]
+    table = torch.stack([counts, means, (mean_squares - means * means).clamp(min=0).sqrt()])
+    (count, _, _), (value_mean, _, _), (_, spread, error) = table.tolist()
     explained = {"losses/explained_variance": 1 - (error / spread) ** 2} if spread > 1e-5 else {}
     return {"rollout/value_mean": value_mean} | explained if count else {}
 
@@ -689,40 +767,42 @@ class Encoder(nn.Module):
 
     def __init__(self, space: Space, args: Args) -> None:
         super().__init__()
-        spaces = observed_spaces(space)
-        if args.encoder not in ("auto", "mlp") and not any(map(is_image, spaces.values())):
+        parts = observed_parts(space, args)
+        if args.encoder not in ("auto", "mlp") and not any(part.is_image for part in parts):
             raise UsageError(f"--encoder {args.encoder} needs an image, and {space} has none: use --encoder auto")
         self.parts, self.size, self.kinds = nn.ModuleDict(), 0, set[str]()
-        for key, part in spaces.items():
-            if is_image(part):
-                self.parts[key] = image = ImageEncoder(part, args)
+        for part in parts:
+            if part.is_image:
+                self.parts[part.key] = image = ImageEncoder(part, args)
                 size, kind = image.size, image.kind
             else:
-                size, kind = gym.spaces.flatdim(part), "mlp"
-                self.parts[key] = Normalizer(size) if args.norm_obs and isinstance(part, Box) else nn.Identity()
+                self.parts[part.key], size, kind = make_normalizer(part), part.shape[0], "mlp"
             self.size += size
             self.kinds.add(kind)
-        self.has_vectors, self.has_cnn = "mlp" in self.kinds, self.kinds != {"mlp"}
+        self.has_vectors: bool = "mlp" in self.kinds
+        self.has_cnn: bool = self.kinds != {"mlp"}
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
         encoded = [part(obs[key]) for key, part in self.parts.items()]
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
 
 
+def make_normalizer(part: Part) -> nn.Module:
+    dtype = torch.float64 if part.dtype == np.float64 else torch.float32
+    return Normalizer(part.shape[-1], dtype) if part.is_standardized else nn.Identity()
+
+
 class ImageEncoder(nn.Module):
     """[..., height, width, channels] -> [..., size]."""
 
-    def __init__(self, space: Any, args: Args) -> None:
+    def __init__(self, part: Part, args: Args) -> None:
         super().__init__()
-        first, middle, last = space.shape
-        channels, height, width = (first, middle, last) if first < last else (last, first, middle)
+        height, width, channels = part.shape
         side = min(height, width)
         self.kind = args.encoder if args.encoder != "auto" else "nature" if side >= 36 else "small"
         if self.kind == "nature" and side < 36:
             raise UsageError(f"--encoder nature needs 36 pixels a side, not {side}: use --encoder small")
-        # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
-        self.is_picture = space.dtype == np.uint8 and space.high.max() == 255 and side >= 32
-        self.normalizer = Normalizer(channels) if args.norm_obs and not self.is_picture else nn.Identity()
+        self.is_picture, self.normalizer = part.is_picture, make_normalizer(part)
         self.convs, self.dense = nn.Sequential(*conv_layers(self.kind, channels, side)), nn.Sequential()
         self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.size = flat = self.convs(torch.zeros(1, channels, height, width)).numel()
@@ -731,7 +811,7 @@ class ImageEncoder(nn.Module):
             self.dense.extend([init(nn.Linear(flat, self.size)), nn.ReLU(inplace=True)])
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.to(torch.float32, copy=True).div_(255) if self.is_picture else self.normalizer(images.float())
+        x = images.float().div_(255) if self.is_picture else self.normalizer(images).float()
         x = self.convs(x.flatten(0, -4).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # in memory, channels stay last
         return self.dense(x.flatten(1)).unflatten(0, images.shape[:-3])
 
@@ -774,25 +854,41 @@ def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, c
 
 
 class Statistics(nn.Module):
-    """The mean and standard deviation, for each entry of the last axis, of all that every rank has observed."""
+    """For each entry of the last axis, of all that every rank has observed. `std` is 1 while nothing varies."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
-        self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))  # count, mean, variance, peak
+        self.mean, self.std = nn.Buffer(torch.zeros(size, dtype=dtype)), nn.Buffer(torch.ones(size, dtype=dtype))
+
+    @property
+    def peak(self) -> Tensor:
+        return self.moments[3].to(self.std.dtype)
 
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
-        chunks = x.reshape(-1, len(self.mean)).split(2**14)  # a float64 copy of the whole could be huge
-        self.sums.add_(ranks.sum(torch.stack([powers(chunk).sum(1) for chunk in chunks]).sum(0)))
-        _, self.mean[:], self.std[:] = moments(self.sums)
+        by_rank = self.moments.new_zeros(ranks.size, *self.moments.shape)
+        for chunk in filter(len, x.reshape(-1, len(self.mean)).split(2**14)):  # all in float64 could be huge
+            variance, mean = torch.var_mean(chunk := chunk.double(), 0, correction=0)
+            moments = torch.stack([torch.full_like(mean, len(chunk)), mean, variance, chunk.abs().amax(0)])
+            by_rank[ranks.rank] = merge_moments(by_rank[ranks.rank], moments)
+        _, mean, variance, _ = self.moments.copy_(reduce(merge_moments, [self.moments, *ranks.sum(by_rank)]))
+        self.mean[:], self.std[:] = mean, torch.where(variance == 0, 1, variance.sqrt())
+
+
+def merge_moments(old: Tensor, new: Tensor) -> Tensor:
+    """From differences, where sums of squares would lose a small variance beside a large mean (Chan et al., 1979)."""
+    (count, mean, variance, peak), (new_count, new_mean, new_variance, new_peak) = old, new
+    share, shift = new_count / (count + new_count).clamp(min=1), new_mean - mean
+    variance = (1 - share) * (variance + share * shift * shift) + share * new_variance
+    return torch.stack([count + new_count, mean + share * shift, variance, torch.max(peak, new_peak)])
 
 
 class Normalizer(Statistics):
     """Standardises the last axis, and clips it. It starts as the identity."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.std).clamp_(-10, 10)
+        return (x - self.mean).div_(self.std).clamp_(-10, 10).float()
 
 
 @torch.no_grad()
@@ -831,48 +927,57 @@ class Envs:
 
     def __init__(self, vector: VectorEnv, args: Args, device: torch.device) -> None:
         self.vector, self.args, self.num_envs = vector, args, vector.num_envs
-        self.readers = {
-            key: make_reader(part) for key, part in observed_spaces(vector.single_observation_space).items()
-        }
-        self.actions = Actions(vector.single_action_space)
+        self.parts = observed_parts(vector.single_observation_space, args)
+        self.actions = Actions(vector.single_action_space, args)
         self.tensor: Callable = torch.from_numpy if device.type == "cpu" else partial(torch.as_tensor, device=device)
 
     def reset(self) -> None:
-        self.obs, info = self.vector.reset()
+        obs, info = call_env(self.vector.reset)
+        self.obs = {part.key: self.tensor(part.read(obs, self.num_envs)) for part in self.parts}
         self.start, self.ended = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
-        self.last_action, self.lives = self.tensor(self.actions.zeros(self.num_envs)), np.array(info.get("lives", 0))
+        self.last_action, self.lives = self.tensor(self.actions.zeros(self.num_envs)), self.numbers(info, "lives", 0)
         self.score, self.began = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self.steps, self.taken, self.episodes = 0, 0, list[Episode]()
 
     def observe(self) -> dict[str, Any]:
         """What the agent acts on. Once an episode has ended, `obs` is its final observation, to bootstrap from."""
-        parts = leaves(self.obs)
-        obs = {key: self.tensor(read(parts[key])) for key, read in self.readers.items()}
-        return {"obs": obs, "start": self.tensor(self.start), "last_action": self.last_action}
+        return {"obs": self.obs, "start": self.tensor(self.start), "last_action": self.last_action}
 
     def step(self, action: Tensor) -> dict[str, Tensor]:
+        obs, reward, terminated, truncated, info = call_env(self.vector.step, self.actions.to_env(action))
         check_signals()
-        self.obs, reward, terminated, truncated, info = self.vector.step(self.actions.to_env(action))
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)  # back ends refill their arrays
+        self.obs = {part.key: self.tensor(part.read(obs, self.num_envs)) for part in self.parts}
+        reward = one_each("reward", reward, self.num_envs)
+        terminated = one_each("terminated", terminated, self.num_envs).astype(bool)  # copies: back ends refill theirs
+        truncated = one_each("truncated", truncated, self.num_envs).astype(bool)
         valid = ~self.ended  # the step after an episode's end only resets
         self.start, self.ended, self.last_action = self.ended, terminated | truncated, action
         self.count(reward, info)
-        if self.args.episodic_life and "lives" in info:
-            terminated, self.lives = terminated | valid & (info["lives"] < self.lives), np.array(info["lives"])
-        outcome = dict(reward=np.array(reward, np.float32), terminated=terminated, truncated=truncated, valid=valid)
+        if self.args.episodic_life:
+            lives = self.numbers(info, "lives", self.lives)
+            terminated, self.lives = terminated | valid & (lives < self.lives), lives
+        outcome = dict(reward=reward.astype(np.float32), terminated=terminated, truncated=truncated, valid=valid)
         for key in INFO_KEYS:
-            outcome[key] = np.full(self.num_envs, info.get(key, 0), np.float32)
+            outcome[key] = self.numbers(info, key, 0).astype(np.float32)
         return {key: self.tensor(x) for key, x in outcome.items()}
+
+    def numbers(self, info: dict[str, Any], key: str, missing: Any) -> np.ndarray:
+        """One for each environment, with `missing` for those that gave none."""
+        x = info.get(key, math.nan)
+        if not (isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.size == self.num_envs):
+            x = np.array([as_number(each) for each in x] if np.iterable(x) else as_number(x))
+        x = np.broadcast_to(x.ravel().astype(float), self.num_envs)
+        return np.where(info.get(f"_{key}", True) & ~np.isnan(x), x, missing)
 
     def count(self, reward: np.ndarray, info: dict[str, Any]) -> None:
         self.score += reward
         self.steps += 1
-        for i in self.ended.nonzero()[0].tolist():
-            length, success = (
-                self.steps - self.began.item(i),
-                info["is_success"][i] if "is_success" in info else math.nan,
-            )
-            self.episodes.append(Episode(self.steps - self.taken - 1, self.score.item(i), length, float(success)))
+        ended = self.ended.nonzero()[0].tolist()
+        successes = self.numbers(info, "is_success", math.nan) if ended and "is_success" in info else None
+        for i in ended:
+            row, length = self.steps - self.taken - 1, self.steps - self.began.item(i)
+            success = math.nan if successes is None else successes.item(i)
+            self.episodes.append(Episode(row, self.score.item(i), length, success))
             self.score[i], self.began[i] = 0, self.steps + 1
 
     def take_episodes(self) -> list[Episode]:
@@ -881,28 +986,160 @@ class Envs:
         return episodes
 
 
+def as_number(x: Any) -> float:
+    """An entry of `info`, or NaN if it is not one number."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        return np.asarray(x, float).item()
+    return math.nan
+
+
+def one_each(name: str, x: Any, count: int) -> np.ndarray:
+    x = np.asarray(x)
+    if x.size != count or x.dtype.kind not in "biuf":
+        what = f"shape {x.shape}" if x.size != count else repr(x.ravel().tolist()[0])
+        raise EnvError(f"the environment gave {what} as its {name}, which must be one number for each environment")
+    return x if x.ndim == 1 else x.reshape(count)
+
+
+ENV_CALLS: list[Callable] = []  # those that have not returned
+
+
+def call_env(function: Callable, *arguments: Any) -> Any:
+    ENV_CALLS.append(function)
+    try:
+        return function(*arguments)
+    except SystemExit as error:  # it must not pass for a finished run
+        raise EnvError(f"the environment called sys.exit({error.code!r})") from None
+    finally:
+        ENV_CALLS.pop()
+
+
+class Part:
+    """One array of an observation. It is stored as an image [height, width, channels], or else as a vector."""
+
+    def __init__(self, key: str, path: tuple, space: Any, args: Args) -> None:
+        self.key, self.path, self.space, self.is_box = key, path, space, isinstance(space, Box)
+        shape = self.given_shape = space.shape
+        row = image_row_axis(shape, args) if self.is_box else None
+        self.is_image, self.is_picture = row is not None, False
+        self.shape: tuple[int, ...] = (math.prod(shape),)
+        if row is not None:
+            others = [axis for axis in range(len(shape)) if axis not in (row, row + 1)]
+            self.order = [0, *(axis + 1 for axis in (row, row + 1, *others))]
+            self.shape = (*shape[row : row + 2], math.prod(shape[axis] for axis in others))
+            # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
+            self.is_picture = space.dtype == np.uint8 and space.high.max() == 255 and min(self.shape[:2]) >= 32
+        self.is_standardized = args.norm_obs and self.is_box and not self.is_picture
+        is_wide = self.is_standardized and not np.can_cast(space.dtype, np.float32) and not args.old_spaces
+        is_bytes = self.is_image and space.dtype in (np.uint8, np.bool_)
+        self.dtype = np.dtype(np.uint8 if is_bytes else np.float64 if is_wide else np.float32)
+        if not self.is_box:
+            self.counts, self.first = option_counts(space), np.ravel(getattr(space, "start", 0)).astype(int)
+        if isinstance(space, Discrete | MultiDiscrete):
+            codes = [(i, *digit) for i, count in enumerate(self.counts) for digit in digits(count, args)]
+            self.entries, self.units, self.widths = np.array(codes).T
+            self.shape = (int(self.widths.sum()),)
+
+    def find(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """This part of one observation, or of a batch, if its shape and type fit the space."""
+        try:
+            for key in self.path:
+                obs = obs[key]
+            x = np.asarray(obs)
+        except (LookupError, TypeError, ValueError):
+            raise self.misfit("nothing that is an array") from None
+        if x.shape != batch + self.given_shape:
+            if not batch or x.squeeze().shape != tuple(n for n in batch + self.given_shape if n != 1):
+                raise self.misfit(f"shape {x.shape[len(batch) :]}")
+            x = x.reshape(batch + self.given_shape)
+        if x.dtype != self.space.dtype and not np.can_cast(x.dtype, float if batch else self.space.dtype, "same_kind"):
+            raise self.misfit(f"{x.dtype} values")
+        return x
+
+    def misfit(self, what: str) -> EnvError:
+        space = textwrap.shorten(str(self.space), 200)
+        return EnvError(f"the environment gave {what} as its observation ({self.key}), but its space is {space}")
+
+    def read(self, obs: Any, count: int) -> np.ndarray:
+        """A copy of this part of a batch, as it is stored."""
+        x = self.find(obs, (count,))
+        if self.is_image:
+            return x.transpose(self.order).astype(self.dtype, order="C").reshape(count, *self.shape)
+        x = x.reshape(count, -1)
+        if self.is_box:
+            return x.astype(self.dtype)
+        choices = x.astype(int) - self.first
+        if (outside := (choices < 0) | (choices >= self.counts) | (choices + self.first != x)).any():
+            raise self.misfit(str(x[outside][0]))
+        if isinstance(self.space, MultiBinary):
+            return x.astype(self.dtype)
+        one_hot, starts = np.zeros((count, *self.shape), self.dtype), self.widths.cumsum() - self.widths
+        one_hot[np.arange(count)[:, None], starts + choices[:, self.entries] // self.units % self.widths] = 1
+        return one_hot
+
+
+def image_row_axis(shape: tuple[int, ...], args: Args) -> int | None:
+    """The axis of an image's height, which that of its width follows; None if it is no image."""
+    if len(shape) == 3:
+        return int(shape[0] < shape[2])
+    sides = [min(pair) for pair in itertools.pairwise(shape)]
+    return sides.index(max(sides)) if max(sides, default=0) >= 32 and not args.old_spaces else None
+
+
+def option_counts(space: Any) -> np.ndarray:
+    options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
+    return np.full(space.shape, options, int).ravel()
+
+
+def digits(count: int, args: Args) -> list[tuple[int, int]]:
+    """The unit and width of each one-hot code for a choice. A huge one is spelled in base 64, to stay narrow."""
+    if count <= 1024 or args.old_spaces:
+        return [(1, count)]
+    units = itertools.takewhile(lambda unit: unit < count, (64**power for power in itertools.count()))
+    return [(unit, min(64, math.ceil(count / unit))) for unit in units]
+
+
+def leaves(tree: Any, name: str = "obs", path: tuple = ()) -> dict[str, tuple[tuple, Any]]:
+    """The parts of a nested space or dictionary by name, each with the keys that lead to it."""
+    if not isinstance(tree, Mapping | gym.spaces.Tuple):
+        return {name: (path, tree)}
+    result: dict[str, Any] = {}
+    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        result |= leaves(child, f"{name}/{key}".replace(".", ","), (*path, key))  # module names cannot hold dots
+    return result
+
+
+def observed_parts(space: Space, args: Args) -> list[Part]:
+    kept = {key: leaf for key, leaf in leaves(space).items() if np.dtype(leaf[1].dtype).kind != "U"}  # no text
+    if not (kept and all(isinstance(x, Box | Discrete | MultiDiscrete | MultiBinary) for _, x in kept.values())):
+        raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
+    return [Part(key, path, part, args) for key, (path, part) in kept.items()]
+
+
 class Actions:
     """An action space as the agent sees it: for a Box, floats [..., size] that span -1 to 1; else indices [..., K]."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, args: Args) -> None:
         if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
         self.space: Any = space
         self.is_box = isinstance(space, Box)
-        if isinstance(space, Box):
-            low, high = space.low.astype(float), space.high.astype(float)
-            bounded = (low > -1e30) & (high < 1e30)  # the largest float32 often stands for infinity
-            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-            self.centre, self.radius, self.size = (high + low) / 2, (high - low) / 2, low.size
-        else:
-            options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
-            self.counts: list[int] = np.full(space.shape or (), options, int).ravel().tolist()
+        if not isinstance(space, Box):
+            self.counts: list[int] = option_counts(space).tolist()
             self.start, self.size = getattr(space, "start", 0), len(self.counts) * max(self.counts)
+            return
+        dtype: Any = space.dtype
+        huge = 1e30 if dtype.kind == "f" or args.old_spaces else 2**31 - 1  # a type's largest stands for infinity
+        largest = np.finfo(dtype).max.item() if dtype.kind == "f" else 2**53
+        self.low, self.high = space.low.astype(float).clip(min=-largest), space.high.astype(float).clip(max=largest)
+        bounded = (space.low.astype(float) > -huge) & (space.high.astype(float) < huge)
+        low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+        self.centre, self.radius, self.size = (high + low) / 2, (high - low) / 2, low.size
+        if not args.old_spaces:  # with one bound, -1 to 1 lies around 0 if it can, and else against that bound
+            self.centre = np.where(bounded, self.centre, np.clip(0, self.low + 1, self.high - 1))
 
     def zeros(self, count: int) -> np.ndarray:
-        return (
-            np.zeros((count, self.size), np.float32) if self.is_box else np.zeros((count, len(self.counts)), np.int64)
-        )
+        return np.zeros((count, self.size), np.float32) if self.is_box else np.zeros((count, len(self.counts)), int)
 
     def features(self, action: Tensor) -> Tensor:
         return action if self.is_box else nn.functional.one_hot(action, max(self.counts)).flatten(-2)
@@ -912,45 +1149,8 @@ class Actions:
         x = action.cpu().numpy().reshape(-1, *self.space.shape)
         if not self.is_box:
             return (x + self.start).astype(self.space.dtype)
-        x = self.centre + self.radius * x
-        x = x if self.space.dtype.kind == "f" else x.round()
-        return x.clip(self.space.low, self.space.high).astype(self.space.dtype)
-
-
-def leaves(tree: Any, path: str = "obs") -> dict[str, Any]:
-    """The parts of a nested space or observation, by path."""
-    if isinstance(tree, np.ndarray) or not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
-        return {path: tree}
-    result: dict[str, Any] = {}
-    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        result |= leaves(child, f"{path}/{key}".replace(".", ","))  # module names cannot hold dots
-    return result
-
-
-def observed_spaces(space: Space) -> dict[str, Space]:
-    spaces = {key: part for key, part in leaves(space).items() if np.dtype(part.dtype).kind != "U"}  # no text
-    if not (spaces and all(isinstance(part, Box | Discrete | MultiDiscrete | MultiBinary) for part in spaces.values())):
-        raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
-    return spaces
-
-
-def is_image(space: Space) -> bool:
-    return isinstance(space, Box) and len(space.shape) == 3
-
-
-def stored_type(space: Space) -> type:
-    return np.uint8 if is_image(space) and space.dtype in (np.uint8, np.bool_) else np.float32
-
-
-def make_reader(space: Any) -> Callable[[np.ndarray], np.ndarray]:
-    """What copies N observations of one part as they are stored: images channels last, and the rest as vectors."""
-    dtype = stored_type(space)
-    if is_image(space):
-        axes = (0, 2, 3, 1) if space.shape[0] < space.shape[2] else (0, 1, 2, 3)
-        return lambda x: x.transpose(axes).astype(dtype, order="C")
-    if isinstance(space, Box):
-        return lambda x: x.reshape(len(x), -1).astype(dtype)
-    return lambda x: np.array([gym.spaces.flatten(space, one) for one in x], dtype)
+        x = np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
+        return (x if self.space.dtype.kind == "f" else x.round()).astype(self.space.dtype)
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
@@ -961,28 +1161,60 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
     if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if module or name not in gym.registry:
-        if not module and re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory)-v0", name):
+        if not module and re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", name):
             return "procgen"
         importlib.import_module(module or "ale_py")
     if args.vectorization == "envpool":
         return "atari" if f"ALE/{name}" in gym.registry else "gymnasium"
-    return "atari" if gym.spec(name).entry_point == "ale_py.env:AtariEnv" else "gymnasium"
+    return "atari" if env_spec(args).entry_point == "ale_py.env:AtariEnv" else "gymnasium"
 
 
-class UsedInfo(gym.Wrapper):
-    """Passes on only the numbers in `info` that are used: batching the rest is slow, and fails if shapes vary."""
+def env_spec(args: Args) -> EnvSpec:
+    """As in gym.make, an id without a version means the latest."""
+    namespace, name, version = parse_env_id(args.env_id.rpartition(":")[2])
+    return gym.spec(get_env_id(namespace, name, find_highest_version(namespace, name) if version is None else version))
 
-    def used(self, info: dict[str, Any]) -> dict[str, float]:
-        found = {key: np.ravel(info[key]) for key in ("is_success", "lives", *INFO_KEYS) if key in info}
-        return {key: float(x[0]) for key, x in found.items() if x.size == 1 and x.dtype.kind in "biuf"}
+
+class Guarded(gym.Wrapper):
+    """One environment, checked before Gymnasium batches it: there, a misfit or a varied `info` fails obscurely."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__(env)
+        self.parts, self.keys = observed_parts(env.observation_space, args), ("is_success", "lives", *INFO_KEYS)
+
+    def checked(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, float]]:
+        for part in self.parts:
+            part.find(obs)
+        return obs, {key: as_number(info[key]) for key in self.keys if key in info} if info else {}
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**options)
-        return obs, self.used(info)
+        return self.checked(*call_env(partial(self.env.reset, **options)))
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated, truncated, self.used(info)
+        obs, reward, terminated, truncated, info = call_env(self.env.step, action)
+        if not (isinstance(reward, float) and type(terminated) is type(truncated) is bool):
+            named = dict(reward=reward, terminated=terminated, truncated=truncated)
+            reward, terminated, truncated = (one_each(name, x, 1).item() for name, x in named.items())
+        obs, info = self.checked(obs, info)
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        close_or_warn(self.env)  # each on its own, so that one failure leaves no other open
+
+
+def close_or_warn(env: Any) -> None:
+    try:
+        call_env(env.close)
+    except Exception as error:
+        warnings.warn(f"the environment's close() failed, and is ignored: {error!r}", stacklevel=1)
+
+
+def make_env(args: Args, seed: int, kwargs: dict[str, Any], parent: int) -> gym.Env:
+    if os.getpid() != parent:  # a worker starts with its parent's generators, and a thread pool that would deadlock
+        torch.set_num_threads(1)
+        seed_generators(*seed_stream(args, f"worker {seed}", 1))
+    env = gym.make(args.env_id, **{"disable_env_checker": True} | kwargs)  # ours checks every step, not the first
+    return Guarded(reduce(lambda inner, wrapper: wrapper(inner), WRAPPERS, env), args)
 
 
 def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv:
@@ -994,20 +1226,27 @@ def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv
         return make_envpool(args, seeds, kwargs)
     if family == "atari":
         return make_atari(args, seeds, kwargs)
-    if not needs_python and gym.spec(args.env_id.rpartition(":")[2]).vector_entry_point:
+    if not needs_python and env_spec(args).vector_entry_point:
         with suppress(TypeError):  # the native version may take fewer arguments
             envs = gym.make_vec(args.env_id, len(seeds), **kwargs)
             if envs.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
                 envs.reset(seed=seeds[0])
                 return envs
-            envs.close()
+            close_or_warn(envs)
+    makers: Any = [partial(make_env, args, seed, kwargs, os.getpid()) for seed in seeds]
     if args.vectorization == "async":
+        # Gymnasium would print a worker's traceback before our one message.
+        warnings.filterwarnings("ignore", r"(?s).*(Received the following error|EnvError: |Raising the last exception)")
         # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
-        options = dict(shared_memory=False, context="fork" if sys.platform == "linux" else None)
-        envs = gym.make_vec(args.env_id, len(seeds), "async", options, [*WRAPPERS, UsedInfo], **kwargs)
+        context = "fork" if sys.platform == "linux" else None
+        envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, context=context)
     else:
-        envs = gym.make_vec(args.env_id, len(seeds), "sync", {"copy": False}, [*WRAPPERS, UsedInfo], **kwargs)
-    envs.reset(seed=seeds)  # type: ignore[arg-type]
+        envs = gym.vector.SyncVectorEnv(makers, copy=False)
+    try:
+        envs.reset(seed=seeds)  # type: ignore[arg-type]
+    except BaseException:
+        close_envs(envs)
+        raise
     return envs
 
 
@@ -1015,15 +1254,27 @@ def make_atari(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEn
     """ALE's own vector environment: 4 frames a step, 84 x 84 grey, 4 stacked, whole games, raw scores."""
     from ale_py.vector_env import AtariVectorEnv
 
-    spec = gym.spec(args.env_id.rpartition(":")[2]).kwargs
-    if spec["frameskip"] not in (1, 4):
+    spec = env_spec(args)
+    registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
+    registered = {key: x for key, x in registered.items() if x is not None and (key, x) != ("frameskip", 1)}
+    if not isinstance(registered.get("frameskip", 4), int):
         raise UsageError(f"{args.env_id} skips frames at random: use an ALE/...-v5 or NoFrameskip-v4 id")
-    kwargs = dict(repeat_action_probability=spec["repeat_action_probability"], reward_clipping=False) | kwargs
+    if args.old_spaces:
+        registered = {key: registered[key] for key in ("game", "repeat_action_probability")}
+    known = {*inspect.signature(AtariVectorEnv).parameters, "max_episode_steps"} - BACK_END_OPTIONS
+    odd = [key for key, x in registered.items() if key not in known and (key, x) != ("obs_type", "rgb")]
+    if odd := odd + [wrapper.name for wrapper in spec.additional_wrappers if not args.old_spaces]:
+        raise UsageError(f"{args.env_id} is registered with {odd[0]}, which ALE's vector environment lacks: remove it")
+    kwargs = {key: x for key, x in registered.items() if key in known} | dict(reward_clipping=False) | kwargs
     if "max_episode_steps" in kwargs:
         kwargs["max_num_frames_per_episode"] = kwargs.pop("max_episode_steps") * kwargs.get("frameskip", 4)
-    envs = AtariVectorEnv(spec["game"], len(seeds), num_threads=min(len(seeds), thread_share(args)), **kwargs)
+    envs = AtariVectorEnv(num_envs=len(seeds), num_threads=min(len(seeds), thread_share(args)), **kwargs)
     envs.reset(seed=np.array(seeds))
     return envs
+
+
+# Of ALE and EnvPool. They would change what a step or an episode means.
+BACK_END_OPTIONS = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
 
 
 def make_envpool(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> Any:
@@ -1039,15 +1290,21 @@ def make_envpool(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> Any:
 
 @contextmanager
 def open_envs(args: Args, seeds: list[int], **kwargs: Any) -> Iterator[VectorEnv]:
-    envs = make_envs(args, seeds, args.env_kwargs | kwargs)
+    envs = call_env(make_envs, args, seeds, args.env_kwargs | kwargs)
     try:
         yield envs
     finally:
-        with suppress(OSError, EOFError):  # from a dead worker, and it would hide the first error
-            envs.close()
-        for worker in getattr(envs, "processes", []):
-            worker.kill()
-        envs.closed = True
+        close_envs(envs)
+
+
+def close_envs(envs: VectorEnv) -> None:
+    workers = getattr(envs, "processes", [])
+    if not getattr(envs, "closed", False):
+        with warnings.catch_warnings(action="ignore") if workers else nullcontext():  # each worker warns for itself
+            close_or_warn(envs)
+    for worker in workers:
+        worker.kill()
+    envs.closed = True
 
 
 def env_spaces(args: Args) -> tuple[Space, Space]:
@@ -1056,12 +1313,14 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
         raise UsageError("""--env-kwargs must be a JSON object, such as '{"max_episode_steps": 200}'""")
     if not (isinstance(limit := args.env_kwargs.get("max_episode_steps", 1), int) and limit > 0):
         raise UsageError(f"max_episode_steps in --env-kwargs must be a whole number above 0, not {limit!r}")
-    ours = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
     try:
-        if (env_family(args) != "gymnasium" or args.vectorization == "envpool") and ours & args.env_kwargs.keys():
-            raise UsageError(f"--env-kwargs cannot set any of {sorted(ours)}: see --episodic-life and --clip-reward")
+        is_native = call_env(env_family, args) != "gymnasium" or args.vectorization == "envpool"
+        if is_native and (ours := sorted(BACK_END_OPTIONS & args.env_kwargs.keys())):
+            raise UsageError(f"--env-kwargs cannot set {ours[0]}: see --episodic-life and --clip-reward")
         with open_envs(args, [0]) as envs:
             return envs.single_observation_space, envs.single_action_space
+    except EnvError as error:
+        raise UsageError(f"{error}: correct {args.env_id}, or wrap it") from None
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         remedy = "Install it: the extras are '.[mujoco]', '.[box2d]' and '.[envpool]'; Procgen also needs Qt 5"
         raise UsageError(f"--env-id {args.env_id} needs something that is missing: {error}\n{remedy}") from error
@@ -1110,10 +1369,24 @@ def make_agent(args: Args) -> Agent:
     agent: Any = Agent(*spaces, args)
     agent.env_spaces = spaces
     if args.num_threads or sum(p.numel() for p in agent.parameters()) > 500_000:
-        torch.set_num_threads(thread_share(args))
+        asked = re.match(r"[1-9]\d*", os.environ.get("OMP_NUM_THREADS", ""))
+        torch.set_num_threads(args.num_threads or min(thread_share(args), int(asked[0]) if asked else sys.maxsize))
     reuse_freed_memory()
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    return agent.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    if args.cuda and torch.cuda.is_available():
+        return agent.to(take_gpu(None))
+    if args.cuda and torch.cuda.device_count() and ranks.rank == 0:
+        print("Warning: torch counts a GPU but cannot use it, so this runs on the CPU: see its driver", file=sys.stderr)
+    return agent
+
+
+def take_gpu(index: int | None) -> torch.device:
+    try:
+        torch.cuda.set_device(torch.cuda.current_device() if index is None else index)
+        (torch.ones(1, device="cuda") + 1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"the GPU cannot be used ({error}): check its driver, or use --no-cuda") from error
+    return torch.device("cuda")
 
 
 def device_of(agent: nn.Module) -> torch.device:
@@ -1122,18 +1395,32 @@ def device_of(agent: nn.Module) -> torch.device:
 
 def check_room(agent: Any, args: Args, kept: int = 0, flags: str = "--num-envs or --num-steps") -> int:
     """About how many bytes the rollouts take, if the machine has them: the last, the new one twice, and `kept` more."""
-    spaces = observed_spaces(agent.env_spaces[0]).values()
-    step = sum(gym.spaces.flatdim(space) * np.dtype(stored_type(space)).itemsize for space in spaces)
-    step += sum(x.nbytes for x in leaves(agent.initial_state(1)).values()) + 32
+    step = sum(math.prod(part.shape) * part.dtype.itemsize for part in observed_parts(agent.env_spaces[0], args))
+    step += sum(x.nbytes for _, x in leaves(agent.initial_state(1)).values()) + 32
     size = int((3 + kept) * (args.num_steps + 1) * args.num_envs * step * ranks.local_size / ranks.size)
-    if hasattr(os, "sysconf") and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if size > min(room, container_limit("memory.max", "memory.limit_in_bytes")):
         raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory: lower {flags}")
     return size
 
 
 def thread_share(args: Args) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = math.ceil(min(cores, container_limit("cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")))
     return max(1, args.num_threads or cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def container_limit(*files: str, root: Path = Path("/")) -> float:
+    """The tightest limit of our control groups and their parents. Two numbers, or two files, are a quota and period."""
+    limits, membership = [math.inf], root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        for group, names in itertools.product([Path(path), *Path(path).parents], files):
+            folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limit, *period = map(int, " ".join((folder / name).read_text() for name in names.split()).split())
+                limits.append(limit / math.prod(period) if limit > 0 else math.inf)
+    return min(limits)
 
 
 def seed_stream(args: Args, purpose: str, count: int) -> list[int]:
@@ -1162,6 +1449,15 @@ def set_generators(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"])
 
 
+@contextmanager
+def caller_undisturbed() -> Iterator[None]:
+    with ExitStack() as cleanup:
+        cleanup.callback(set_generators, get_generators())
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        cleanup.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+        yield
+
+
 def reuse_freed_memory() -> None:
     """By default glibc gives a CNN's activations back to the system after every step, only to fault them in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
@@ -1177,16 +1473,36 @@ def check_signals() -> None:
         raise SystemExit(128 + SIGNALS[0])
 
 
-def catch_signals(cleanup: ExitStack) -> None:
+def catch_signals(cleanup: ExitStack, saves: list[Callable[[], None]]) -> None:
     def note(number: int, frame: Any) -> None:
         SIGNALS.append(number)
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C stops at once
 
+    def watch() -> None:
+        """An environment that hangs in C lets no handler run, so the signal also reaches this thread, by a socket."""
+        with receiver:
+            number = next((byte[0] for byte in iter(partial(receiver.recv, 1), b"") if byte[0] in numbers), 0)
+        while number and not is_over.wait(8 if ranks.rank else 5):  # rank 0 saves before the others go
+            if ENV_CALLS or ranks.size > 1:  # another rank's hang holds this one in a collective
+                for stop in *saves, *(worker.kill for worker in multiprocessing.active_children()):
+                    stop()
+                os._exit(128 + number)
+
+    if threading.current_thread() is not threading.main_thread():  # only it may set handlers
+        return
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+    numbers = [x for x in numbers if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN]  # as under nohup
     cleanup.callback(SIGNALS.clear)
-    for name in "SIGINT", "SIGTERM", "SIGUSR1":
-        with suppress(AttributeError, ValueError):  # Windows has no SIGUSR1, and only the main thread may do this
-            cleanup.callback(signal.signal, getattr(signal, name), signal.signal(getattr(signal, name), note))
+    for number in numbers:
+        cleanup.callback(signal.signal, number, signal.signal(number, note))
+    (receiver, sender), is_over = socket.socketpair(), threading.Event()
+    cleanup.enter_context(sender).setblocking(False)
+    cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno()))
+    cleanup.callback(is_over.set)
+    if hasattr(os, "register_at_fork"):  # a child's signals are not ours
+        os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
+    threading.Thread(target=watch, daemon=True).start()
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
@@ -1221,8 +1537,19 @@ class Checkpoint:
         self.global_step, self.progress = stored["global_step"], stored["progress"]
         spent = min(self.global_step, stored["args"]["total_timesteps"])  # the folder must not claim a smaller budget
         self.args = replace(self.args, total_timesteps=max(self.args.total_timesteps, spent))
+        self.note_new_budget(stored)
         if stored["format"] < FORMAT:  # the script that started the run cannot read what we will save
             self.progress["script"] = f"{Path(__file__).stem}_format_{FORMAT}.py"
+
+    def note_new_budget(self, stored: dict[str, Any]) -> None:
+        """An annealed run that changes its budget is not the run that had it from the start."""
+        args, earlier = self.args, stored["args"]["total_timesteps"]
+        if args.anneal_lr and self.global_step and args.total_timesteps != earlier and not args.eval_only:
+            self.progress["earlier_budgets"] = [*self.progress.get("earlier_budgets", []), earlier]
+            old = next((part["param_groups"][0]["lr"] for part in optimizer_states(stored)), math.nan)
+            new = args.learning_rate * max(0, 1 - self.global_step / args.total_timesteps)
+            if ranks.rank == 0:
+                print(f"Note: the budget was {earlier:,}, so the annealed rate now goes from {old:.3g} to {new:.3g}.")
 
     def save(self) -> None:
         agent = self.agent
@@ -1237,7 +1564,11 @@ class Checkpoint:
 
 
 def stored_flags(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in asdict(args).items() if name != "eval_only"}
+    return {name: plain(getattr(args, name)) for name in args.__dataclass_fields__ if name != "eval_only"}
+
+
+def optimizer_states(stored: dict[str, Any]) -> list[dict[str, Any]]:
+    return [part for part in stored.values() if isinstance(part, dict) and "param_groups" in part]
 
 
 def write_atomically(path: Path, content: bytes | dict[str, Any]) -> None:
@@ -1278,19 +1609,22 @@ def read_checkpoint(folder: str | None) -> dict[str, Any]:
 
 
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had other names, in the same order, and one more input to each LSTM, which was never trained."""
-    weights = stored["agent"]
-    optimizers = [part for part in stored.values() if isinstance(part, dict) and "param_groups" in part]
+    """Format 1 had other names in the same order, sums for statistics, and one more, untrained, input to each LSTM."""
+    weights, optimizers = stored["agent"], optimizer_states(stored)
     for index, key in enumerate(key for key in list(weights) if not key.endswith((".sums", ".mean", ".std"))):
         if key.endswith("lstm.weight_ih_l0"):
             for state in (optimizer["state"].get(index, {}) for optimizer in optimizers):
                 state |= {name: x[:, :-1].contiguous() for name, x in state.items() if x.shape == weights[key].shape}
             weights[key] = weights[key][:, :-1]
+    for key in [key for key in weights if key.endswith(".sums")]:
+        (count, total, _), std = weights.pop(key), weights[key.removesuffix("sums") + "std"].double()
+        moments = [count, total / count.clamp(min=1), std.square() * (count > 0), torch.zeros_like(count)]
+        weights[key.removesuffix("sums") + "moments"] = torch.stack(moments)
     renames = {r"core\.lstm\.(\w+)_l0": r"memory.cell.\1", "^return_scale": "reward_scaler.statistics"}
     renames |= {r"^(actor|critic)\.first": r"\1.0", r"^(actor|critic)\.second": r"\1.2"}
     for old, new in renames.items():
         weights = {re.sub(old, new, key): x for key, x in weights.items()}
-    return stored | {"agent": weights, "training_only": ["aux_layer"]}
+    return stored | {"agent": weights, "args": stored["args"] | {"old_spaces": True}, "training_only": ["aux_layer"]}
 
 
 def check_same_experiment(args: Args, stored: dict[str, Any]) -> None:
@@ -1299,7 +1633,7 @@ def check_same_experiment(args: Args, stored: dict[str, Any]) -> None:
     if flags.keys() - vars(args).keys() and not (is_same_script or args.eval_only):
         raise UsageError(f"a script with other flags started this run: continue it with {script}")
     for name, value in vars(args).items():
-        if "free" not in flag_marks(name) and flags.get(name, value) != value:
+        if "free" not in flag_marks(name) and name in flags and flags[name] != plain(value):
             raise UsageError(
                 f"--{name.replace('_', '-')} is {flags[name]} in {args.run_dir}, and {value} would be another "
                 "experiment: leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
@@ -1331,7 +1665,7 @@ def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
     """Open the training environments and the folder, and save if a signal stops the run. Rank 0 alone has files."""
     args, step, share = checkpoint.args, checkpoint.global_step, checkpoint.args.num_envs // ranks.size
     with ExitStack() as cleanup:
-        catch_signals(cleanup)
+        catch_signals(cleanup, saves := list[Callable]())
         with ranks.together():
             buffer_size = check_room(checkpoint.agent, args)
             if ranks.rank == 0:
@@ -1340,23 +1674,34 @@ def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
             else:  # the checkpoint holds rank 0's generators
                 seed_generators(*seed_stream(args, f"rank {ranks.rank} from {step}", 1))
             seeds = seed_stream(args, f"training from {step}", args.num_envs)[ranks.rank * share :][:share]
-            envs = Envs(cleanup.enter_context(open_envs(args, seeds)), args, device_of(checkpoint.agent))
-            envs.reset()
+            envs = open_training_envs(args, seeds, device_of(checkpoint.agent), cleanup)
         with ranks.together():
             if ranks.rank == 0:
                 open_folder(checkpoint, cleanup)
                 describe(checkpoint, envs, buffer_size)
             run = Run(checkpoint, envs, Logs(checkpoint, cleanup) if ranks.rank == 0 else None)
+        saves.append(run.stop)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of torch's
         cleanup.callback(gc.unfreeze)
         try:
             yield run
         except SystemExit:
-            if run.logs:
-                run.save(run.logs)
-                command = shlex.join([*ranks.launcher, os.path.relpath(__file__), "--run-dir", str(checkpoint.folder)])
-                tqdm.write(f"Saved at step {run.global_step:,}. To continue: {command}")
+            run.stop()
             raise
+
+
+def open_training_envs(args: Args, seeds: list[int], device: torch.device, cleanup: ExitStack) -> Envs:
+    try:
+        envs = Envs(cleanup.enter_context(open_envs(args, seeds)), args, device)
+        envs.reset()
+    except EnvError as error:
+        raise UsageError(f"{error}: correct {args.env_id}, or wrap it") from None
+    except Exception as error:
+        if len(seeds) == 1:
+            raise
+        remedy = "if a process can hold only one, use --num-envs 1 or --vectorization async"
+        raise UsageError(f"one {args.env_id} opens, but {len(seeds)} fail with {error!r}: {remedy}") from error
+    return envs
 
 
 def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
@@ -1368,21 +1713,31 @@ def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
             raise UsageError(f"{path} is in the way, and there is no checkpoint to continue: use another --run-dir")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        lock_file(folder / ".lock", cleanup)
         if read_checkpoint(str(folder)).get("progress", progress)["seconds"] != progress["seconds"]:
             raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
         checkpoint.save()
-    except filelock.Timeout:
-        raise UsageError(f"a live run holds {folder}: stop it, or use another --run-dir") from None
+    except filelock.Timeout as error:
+        remedy = f"stop it, or use another --run-dir. If none is alive, remove {error.lock_file}"
+        raise UsageError(f"a live run holds {folder}: {remedy}") from None
     except OSError as error:
         raise UsageError(f"cannot write to {folder} ({error}): use another --run-dir") from error
     if not script.exists():
         write_atomically(script, Path(__file__).read_bytes())
     versions = {package.name: package.version for package in importlib.metadata.distributions()}
     config = dict(args=stored_flags(checkpoint.args), command=sys.orig_argv, versions=versions)
-    write_atomically(folder / "config.json", config)
+    write_atomically(folder / "config.json", config | {"earlier_budgets": progress.get("earlier_budgets", [])})
     if checkpoint.global_step < checkpoint.args.total_timesteps:
         (folder / "summary.json").unlink(missing_ok=True)
+
+
+def lock_file(path: Path, cleanup: ExitStack) -> None:
+    try:
+        cleanup.enter_context(filelock.FileLock(path, timeout=0))
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # filelock itself knows only ENOSYS for "no flock"
+            raise
+        cleanup.enter_context(filelock.SoftFileLock(path.with_suffix(".soft"), timeout=0))
 
 
 def describe(checkpoint: Checkpoint, envs: Envs, buffer_size: int) -> None:
@@ -1391,7 +1746,7 @@ def describe(checkpoint: Checkpoint, envs: Envs, buffer_size: int) -> None:
     network = " + ".join(sorted(kinds) + ["memory"] * bool(agent.initial_state(1)))
     print(f"{args.env_id} on {type(vector).__name__}, preset {args.preset}")
     print(f"  observations  {textwrap.shorten(str(vector.single_observation_space), 200)}")
-    if dropped := leaves(vector.single_observation_space).keys() - envs.readers.keys():
+    if dropped := leaves(vector.single_observation_space).keys() - {part.key for part in envs.parts}:
         print(f"                text is dropped: {', '.join(sorted(dropped))}")
     print(f"  actions       {vector.single_action_space}")
     print(f"  network       {network}, {sum(p.numel() for p in agent.parameters()):,} parameters")
@@ -1407,7 +1762,7 @@ class Run:
         self.checkpoint, self.envs, self.logs = checkpoint, envs, logs
         self.args, self.progress = checkpoint.args, checkpoint.progress
         self.clock = self.saved_at = time.perf_counter()
-        self.warned = set[str]()
+        self.warned, self.is_stopped, self.saving = set[str](), False, threading.RLock()
 
     @property
     def global_step(self) -> int:
@@ -1468,9 +1823,19 @@ class Run:
             self.clock += time.perf_counter() - start  # `seconds` counts training alone
 
     def save(self, logs: Logs) -> None:
-        logs.flush()  # first, so that the logs are never behind the checkpoint
-        self.checkpoint.save()
+        with self.saving:
+            logs.flush()  # first, so that the logs are never behind the checkpoint
+            self.checkpoint.save()
         self.saved_at = time.perf_counter()
+
+    def stop(self) -> None:
+        """Save for a signal, once: the thread that watches for a hang calls this too."""
+        with self.saving:
+            if self.logs and not self.is_stopped:
+                self.save(self.logs)
+                self.is_stopped = True
+                command = [*ranks.launcher, os.path.relpath(__file__), "--run-dir", str(self.checkpoint.folder)]
+                say(f"Saved at step {self.global_step:,}. To continue: {shlex.join(command)}")
 
     def finish(self) -> dict[str, Any]:
         if not (logs := self.logs):
@@ -1479,6 +1844,7 @@ class Run:
         logs.bar.close()
         write_atomically(self.checkpoint.folder / "summary.json", logs.summary())
         print(f"Trained {self.global_step:,} steps in {self.progress['seconds']:,.1f} s: {logs.status()}")
+        close_envs(self.envs.vector)  # some simulators allow only one at a time
         if self.args.eval_episodes:
             logs.pending["eval/episodic_return"] = list(score(self.checkpoint)["returns"])
             logs.flush()
@@ -1487,7 +1853,13 @@ class Run:
         return logs.summary()
 
 
-def check_finite(rollout: dict[str, Any], steps: list[int]) -> None:
+def say(message: str) -> None:
+    with suppress(OSError):  # the terminal may have gone, and that must not keep a run from saving
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def check_finite(rollout: dict[str, Any], steps: Sequence[object]) -> None:
     floats = {f"observation ({key})": x for key, x in rollout["obs"].items() if x.is_floating_point()}
     for name, x in (floats | {"reward": rollout["reward"]}).items():
         if not math.isfinite(x.sum()) and (rows := x.isfinite().logical_not().nonzero()[:, 0]).numel():
@@ -1509,7 +1881,11 @@ class Logs:
         self.pending = defaultdict[str, list[float]](list)
         self.csv = cleanup.enter_context((folder / "episodes.csv").open("a+b"))
         self.csv.seek(0)
-        size = sum(map(len, itertools.islice(self.csv, 1 + checkpoint.progress["episodes"]))) if step else 0
+        count = checkpoint.progress["episodes"]
+        lengths = list(map(len, itertools.islice(self.csv, 1 + count))) if step else []
+        if step and (rows := max(0, len(lengths) - 1)) < count:
+            print(f"Warning: {self.csv.name} has {rows:,} of the run's {count:,} episodes", file=sys.stderr)
+        size = sum(lengths)
         self.csv.truncate(size)
         self.csv.write(b"" if size else b"global_step,return,length,seconds\n")
         if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
@@ -1554,7 +1930,7 @@ class Logs:
             self.bar.update(min(step, self.args.total_timesteps) - self.bar.n)
         elif time.monotonic() - self.printed_at > 10:
             self.printed_at = time.monotonic()
-            print(f"Step {step:,} of {self.args.total_timesteps:,}: {self.status()}", flush=True)
+            say(f"Step {step:,} of {self.args.total_timesteps:,}: {self.status()}")
 
     def flush(self) -> None:
         self.chart()
@@ -1590,7 +1966,8 @@ def check_wandb(args: Args) -> None:
             raise UsageError(f"--track cannot start: {error}") from error
 
 
-def start_wandb(checkpoint: Checkpoint) -> Any:
+@contextmanager
+def start_wandb(checkpoint: Checkpoint) -> Iterator[Any]:
     import wandb
 
     args, folder, progress = checkpoint.args, checkpoint.folder, checkpoint.progress
@@ -1599,7 +1976,10 @@ def start_wandb(checkpoint: Checkpoint) -> Any:
     tracker.config.update(stored_flags(args), allow_val_change=True)
     tracker.define_metric("*", step_metric="global_step")
     tracker.save(folder / progress["script"], base_path=folder, policy="now", glob=False)
-    return tracker
+    try:
+        yield tracker
+    finally:
+        tracker.finish(exit_code=int(isinstance(sys.exception(), Exception)))  # a signal is no failure
 
 
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
@@ -1646,15 +2026,19 @@ def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> 
         seed_generators(seed)
         vector = cleanup.enter_context(filming(args, env_seed, video) if video else open_envs(args, [env_seed]))
         envs = Envs(vector, args, device_of(agent))
-        for _ in range(episodes):
-            envs.reset()
-            state = agent.initial_state(1)
-            while not envs.episodes and envs.steps < args.eval_max_steps:
-                policy, _, state = agent(envs.observe() | {"state": state})
-                envs.step(policy.mode if args.eval_greedy else policy.sample())
-            result["returns"].append(envs.episodes[0].score if envs.episodes else envs.score.item())
-            result["lengths"].append(envs.steps)
-            result["capped"] += not envs.episodes
+        for episode in range(episodes):
+            if episode and envs.ended[0]:  # after `reset`, Gymnasium's async worker would still spend a step on another
+                envs.step(envs.last_action)
+            else:
+                envs.reset()
+            state, length = agent.initial_state(1), 0
+            while length == 0 or not envs.ended[0] and length < args.eval_max_steps:
+                policy, _, state = agent(step := envs.observe() | {"state": state})
+                outcome, length = envs.step(policy.mode if args.eval_greedy else policy.sample()), length + 1
+                check_finite(step | outcome, [f"{length} of an evaluation episode"])
+            result["returns"].append(envs.episodes[-1].score if envs.ended[0] else envs.score.item())
+            result["lengths"].append(length)
+            result["capped"] += not envs.ended[0]
     return result
 
 
@@ -1700,12 +2084,39 @@ def check_video(agent: Agent, args: Args) -> None:
             f"--capture-video cannot film {args.env_id}: {error!r}\nIt needs the '.[video]' extra, an environment "
             "that renders rgb_array and, for MuJoCo, EGL (or OSMesa, with MUJOCO_GL=osmesa)"
         ) from error
+    try:
+        if not args.eval_only:  # then the filmed environment comes and goes beside those that train
+            with caller_undisturbed(), open_envs(args, [0]) as vector:
+                (envs := Envs(vector, args, torch.device("cpu"))).reset()
+                play(agent, args, 1)
+                envs.step(envs.last_action)
+    except Exception as error:
+        raise UsageError(
+            f"--capture-video needs a second {args.env_id} beside those that train, and that fails: {error!r}\n"
+            "Use --vectorization async, or film afterwards with --eval-only --capture-video"
+        ) from error
+
+
+# ---- Entry points ----------------------------------------------------------------------------------------------------
+
+
+def for_callers(method: Callable[[Args], dict[str, Any]]) -> Any:
+    @wraps(method)
+    def wrapped(args: Args) -> dict[str, Any]:
+        with caller_undisturbed():
+            return method(resolve(args))
+
+    return wrapped
+
+
+note_unset_flags(Args)
+train = for_callers(train)
 
 
 def main() -> None:
     try:
         train(parse_args())
-    except (UsageError, FloatingPointError) as error:
+    except (UsageError, EnvError, FloatingPointError) as error:
         if ranks.rank % ranks.local_size == 0:  # once on each machine
             print(f"Error: {error}", file=sys.stderr, flush=True)
         ranks.gather(None)  # wait for the message: a launcher ends all ranks when the first one exits

@@ -164,6 +164,13 @@ class Script:
         return self.module.parse_args(words([self.small(), *flags]))
 
 
+def refused(script, *flags, prepare=None):
+    before = Folder(".").contents(), os.listdir()
+    output = script.run(*flags, code=2, prepare=prepare).output
+    assert "Traceback" not in output and (Folder(".").contents(), os.listdir()) == before
+    return output
+
+
 def same_weights(first, second):
     first, second = first.checkpoint()["agent"], second.checkpoint()["agent"]
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)

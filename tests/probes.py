@@ -115,6 +115,66 @@ class Sign(Probe):
         return action == self.cue, True
 
 
+class Cue(Probe):
+    """Eight steps with a bit to name at each, which is shown as `offset + scale * bit`. Chance is 4, the best is 8."""
+
+    def __init__(self, dtype="float64", offset=0, scale=1, shape=(1,)):
+        self.observation_space = spaces.Box(-np.inf, np.inf, shape, np.dtype(dtype).type)
+        self.offset, self.scale = offset, scale
+
+    def observe(self):
+        self.cue = int(self.np_random.random() < 0.5)
+        return np.full(self.observation_space.shape, self.offset + self.scale * self.cue, self.observation_space.dtype)
+
+    def outcome(self, action):
+        return action == self.cue, self.t == 8
+
+
+class Table(Probe):
+    """One of twenty states out of `n`, each with a best action of its own."""
+
+    def __init__(self, n=50_000):
+        self.observation_space = spaces.Discrete(n)
+        self.states = np.random.default_rng(0).choice(n, 20, replace=False)
+
+    def observe(self):
+        self.cue = int(self.np_random.integers(20))
+        return self.states[self.cue]
+
+    def outcome(self, action):
+        return action == self.cue % 2, self.t == 8
+
+
+class Late(Probe):
+    """200 steps. Only the last pays: 1 for action 1, and 0.8 for action 0."""
+
+    def observe(self):
+        return float(self.t == 199)
+
+    def step(self, action):  # without the check of the action, which would be most of the time
+        self.t += 1
+        return self.observation(), (0.8 + 0.2 * action) * (self.t == 200), self.t == 200, False, {}
+
+
+class Refilled(Probe):
+    """It returns one array, refilled, which counts the steps. Every step earns 1, and none terminates."""
+
+    def __init__(self):
+        self.array = np.zeros(1, np.float32)
+
+    def observe(self):
+        self.array[0] = self.t
+        return self.array
+
+    def outcome(self, action):
+        return 1, False
+
+
+class Fresh(Refilled):
+    def observe(self):
+        return super().observe().copy()
+
+
 class Final(Probe):
     """Three steps, then a final observation that must never count."""
 
@@ -332,7 +392,7 @@ class Playback(Random):
         return 0, self.t == 4
 
 
-for probe in [*Probe.__subclasses__(), Playback]:
+for probe in [*Probe.__subclasses__(), Playback, Fresh]:
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
 gym.register("BlindCartPole-v0", BlindCartPole, max_episode_steps=500)
 gym.register("Staircase-v0", vector_entry_point=Staircase)

@@ -54,7 +54,7 @@ def test_lstm_replay_equals_acting(script, end, action):
         policy, values = setup.outputs(setup.batch(rollout))
         torch.testing.assert_close(values, rollout["value"][:-1])
         torch.testing.assert_close(policy.log_prob(rollout["action"]), rollout["log_prob"])
-    assert all(x[0].any() for x in script.module.leaves(rollout["state"]).values()), "memory carries across rollouts"
+    assert all(x[0].any() for _, x in script.module.leaves(rollout["state"]).values()), "memory carries across rollouts"
 
 
 def test_memory_reaches_the_final_observation_and_no_further(script):
@@ -136,14 +136,14 @@ def test_normalizers_update_wherever_they_sit(script, lstm_size):
     agent.critic.append(deep := module.Normalizer(3))
     agent.extras = torch.nn.ModuleDict({"unused": module.Encoder(agent.env_spaces[0], setup.args)})
     batch = setup.batch()
-    assert not any(x.sums.any() for x in agent.modules() if isinstance(x, module.Normalizer))
+    assert not any(x.moments.any() for x in agent.modules() if isinstance(x, module.Normalizer))
     module.update_normalizers(agent, batch)
     for encoder in agent.encoder, agent.extras["unused"]:
         assert encoder.parts["obs"].mean.item() == pytest.approx(batch["obs"]["obs"][batch["valid"]].mean().item())
     with deep.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0])):
         setup.outputs(batch)
     torch.testing.assert_close(deep.mean, seen[0][batch["valid"]].mean(0))
-    assert deep.sums[0].tolist() == [batch["valid"].sum()] * 3
+    assert deep.moments[0].tolist() == [batch["valid"].sum()] * 3
 
 
 @plumbing
@@ -153,3 +153,40 @@ def test_a_rollout_is_raw_and_keeps_the_chosen_info(script, monkeypatch):
     assert rollout["obs"]["obs"][:, 0, 0].tolist() == [0, 1, 2, 3, 0, 1]
     assert rollout["reward"][:, 0].tolist() == [1, 1, 1, 0, 1] and rollout["cost"][:, 0].tolist() == [2, 4, 6, 0, 2]
     assert torch.equal(rollout["last_action"][1:], rollout["action"])
+
+
+@plumbing
+@given(seed=st.integers(0, 2**32), mean=st.sampled_from([0, 2e7, -1e12]), scale=st.sampled_from([1e-3, 1, 1e6]))
+def test_statistics_do_not_drift_over_a_billion_samples(script, seed, mean, scale):
+    scale *= 1 if mean else 1e-9
+    data = torch.tensor(np.random.default_rng(seed).normal(mean, scale, (1000, 1)))
+    statistics = script.module.Statistics(1, torch.float64)
+    statistics.observe(data)
+    statistics.moments[0] *= 1e6  # as if it had seen them a million times
+    for part in data.repeat(2, 1).split(100):
+        statistics.observe(part)
+    assert statistics.std.item() == pytest.approx((data - mean).std(correction=0).item(), rel=0.01, abs=0)
+    assert abs(statistics.mean - data.mean()) < 0.2 * scale and statistics.peak == data.abs().max()
+
+
+@plumbing
+def test_a_constant_observation_reads_as_zero(script):
+    normalizer, data = (
+        script.module.Normalizer(2, torch.float64),
+        torch.tensor([[0.1, 1e15 / 3]] * 77, dtype=torch.float64),
+    )
+    for _ in range(3):
+        normalizer.observe(data)
+    assert not normalizer(data).any() and normalizer.std.tolist() == [1, 1]
+
+
+@given(seed=st.integers(0, 2**32), scale=st.sampled_from([1e-9, 1, 1e9]), density=st.sampled_from([0.002, 0.05, 1]))
+def test_scaling_keeps_the_ratio_of_rewards_and_their_size_moderate(script, seed, scale, density):
+    torch.manual_seed(seed)
+    scaler, ends = script.module.RewardScaler(0.99), torch.rand(202, 8) < density
+    ends[100, :2] = True
+    rewards = scale * torch.randn(200, 8) * ends[1:-1]
+    scaled = scaler(rewards, {"start": ends[:-1], "valid": torch.ones(200, 8, dtype=torch.bool)})
+    factors = (scaled / rewards)[rewards != 0]
+    assert factors.tolist() == pytest.approx([factors[0].item()] * len(factors), rel=1e-5) and factors[0] > 0
+    assert 1 < scaled.abs().max() < 10.001

@@ -76,7 +76,7 @@ def test_the_fence_lists_all_that_the_method_takes_from_below(script):
     method, plumbing = halves(script.name)
     listed = set(re.findall(r"\w+", plumbing.partition("\n\n")[0]))
     assert used_names(method) & own_names(plumbing) <= listed
-    assert not own_names(method) & own_names(plumbing)
+    assert own_names(method) & own_names(plumbing) == {"train"}
     needs = {"Args", "PRESETS", "WRAPPERS", "INFO_KEYS", "check_flags", "Agent", "train"}
     assert used_names(plumbing) & own_names(method) == needs
 

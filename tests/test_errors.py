@@ -9,17 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, Folder, Script, every_script, plumbing
+from harness import ROOT, Folder, Script, every_script, plumbing, refused
 
 pytestmark = plumbing
 clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
-
-
-def refused(script, *flags, prepare=None):
-    before = Folder(".").contents(), os.listdir()
-    output = script.run(*flags, code=2, prepare=prepare).output
-    assert "Traceback" not in output and (Folder(".").contents(), os.listdir()) == before
-    return output
 
 
 @pytest.mark.parametrize(
@@ -37,6 +30,8 @@ def refused(script, *flags, prepare=None):
         ("""--vectorization envpool --env-kwargs '{"gravit": 1}'""", "gravit"),
         ("""--env-id CoinrunEasy-v0 --env-kwargs '{"max_episode_steps": 9}'""", "max_episode_steps"),
         ("--env-kwargs {bad", "--env-kwargs"),
+        pytest.param("--env-kwargs " + "[" * 5000, "--env-kwargs", id="very deep"),
+        pytest.param("--env-kwargs '" + '{"a":' * 300 + "1" + "}" * 300 + "'", "--env-kwargs", id="deep"),
         ("--env-kwargs [1]", "--env-kwargs"),
         ("""--env-kwargs '{"gravit": 1}'""", "gravit"),
         ("""--env-kwargs '{"max_episode_steps": 0}'""", "max_episode_steps"),

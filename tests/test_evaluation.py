@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import struct
 import subprocess
 import sys
@@ -134,3 +135,14 @@ def test_wandb_offline(script):
     assert (files / script.path.name).read_bytes() == script.path.read_bytes()
     videos = list(files.glob("media/videos/*.mp4"))
     assert len(videos) == len(os.listdir(run.path / "videos")) > 0 and frames(videos[0]).std() > 5
+
+
+@pytest.mark.slow
+def test_a_signal_is_no_failure_to_wandb(script):
+    command = [sys.executable, script.path, *words([script.small(), "--total-timesteps 1e9 --track --run-dir run"])]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        wait_until(lambda: os.path.exists("run/episodes.csv") and os.path.getsize("run/episodes.csv") > 200)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert "Traceback" not in process.communicate(timeout=30)[1] and process.returncode == 143
+    records = wandb_records(next(Folder("run").path.glob("wandb/offline-run-*/*.wandb")))
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0]

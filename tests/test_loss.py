@@ -138,7 +138,7 @@ def test_nothing_is_left_on_the_cpu(script, obs, action):
     envs = module.Envs(setup.envs.vector, setup.args, meta)
     envs.reset()
     policy, _, state = agent(envs.observe() | {"state": agent.initial_state(4)})
-    outputs = policy.log_prob(policy.sample()), *module.leaves(state).values()
+    outputs = policy.log_prob(policy.sample()), *(x for _, x in module.leaves(state).values())
     assert all(x.is_meta for x in (*outputs, agent.policy_layer.weight.grad, agent.value_layer.weight.grad))
 
 

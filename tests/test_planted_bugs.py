@@ -66,8 +66,8 @@ BUGS = {
         "state carried",
     ),
     "normaliser not saved": (
-        "nn.Buffer(torch.zeros(size)), nn",
-        "nn.Buffer(torch.zeros(size), persistent=False), nn",
+        "nn.Buffer(torch.zeros(size, dtype=dtype)), nn",
+        "nn.Buffer(torch.zeros(size, dtype=dtype), persistent=False), nn",
         "resumes",
         "normaliser saved",
     ),
@@ -79,8 +79,8 @@ BUGS = {
     ),
     "entropy sign": ("- args.ent_coef * entropy", "+ args.ent_coef * entropy", "entropy", "sign of the entropy"),
     "actions not clipped": (
-        "x.clip(self.space.low, self.space.high)",
-        "x",
+        "np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)",
+        "self.centre + self.radius * x",
         "continuous_action",
         "illegal action",
     ),
@@ -92,6 +92,14 @@ BUGS = {
         "counted",
         "counters reset",
     ),
+    "scaled rewards clipped": (
+        "rewards / torch.max(self.statistics.std, self.statistics.peak / 10)",
+        "(rewards / self.statistics.std).clamp(-10, 10)",
+        "rare_reward",
+        "clipped to the same",
+    ),
+    "offset lost": ("np.float64 if is_wide else np.float32", "np.float32", "offset_and_scale", "cast to float32"),
+    "one bound ignored": ("np.clip(0, self.low + 1, self.high - 1)", "0", "half_open", "all lie outside"),
     "optimiser not restored": ("part.load_state_dict(stored[name])", "pass", "resumes", "optimiser restored"),
 }
 
@@ -111,7 +119,7 @@ RESUME_BUGS = {
         "TensorBoard",
     ),
     "a signal saves nothing": (
-        "run.save(run.logs)",
+        "self.save(self.logs)\n                self.is_stopped = True",
         "pass",
         "a_signal_to_the_group_saves",
         "not saved",
@@ -142,7 +150,7 @@ def test_a_copy_with_other_names_passes(tmp_path):
     source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|collect|Run|train)\b", r"my_\1", source)
     (tmp_path / "my copy.py").write_text(source)
     result = run_probes(tmp_path / "my copy.py")
-    assert result.returncode == 0 and "11 passed" in result.stdout, result.stdout
+    assert result.returncode == 0 and "18 passed" in result.stdout, result.stdout
 
 
 @pytest.mark.exhaustive

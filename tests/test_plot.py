@@ -8,7 +8,7 @@ import imageio.v2 as imageio
 import numpy as np
 import plot
 import pytest
-from harness import ROOT
+from harness import ROOT, Script
 from hypothesis import given
 from hypothesis import strategies as st
 from run_folders import ReadError, read_episodes, read_runs
@@ -140,3 +140,17 @@ def test_returns_are_read_as_written(tmp_path_factory, returns):
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_text(CSV.split("\n")[0] + "\n" + "".join(f"{i},{x},1,0.5\n" for i, x in enumerate(returns)))
     assert read_episodes(path)["return"].tolist() == pytest.approx(returns, rel=1e-9)
+
+
+def test_a_raised_budget_is_kept_apart_and_missing_rows_are_named(monkeypatch, capsys):
+    script = Script(ROOT / "ppo.py")
+    for seed, budget in (1, 192), (2, 192), (3, 96), (3, 192):
+        flags = f"--env-id probes:Counter-v0 --seed {seed} --total-timesteps {budget} --run-dir runs/{seed}"
+        script.module.train(script.args(flags))
+    table = main(monkeypatch, capsys, "runs --out plot.png")
+    assert "| ppo | 2 |" in table and "| earlier-budgets=96 | 1 |" in table
+
+    path = Path("runs/2/episodes.csv")
+    rows = path.read_text().splitlines(True)
+    path.write_text("".join(rows[:50] + rows[60:]))
+    assert f"{path} has 182 of the run's 192 episodes" in main(monkeypatch, capsys, "runs --out plot.png", code=2)

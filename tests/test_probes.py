@@ -14,6 +14,13 @@ def expect(condition, message):
         pytest.fail(message, pytrace=False)
 
 
+def expect_fixed(run, condition, message):
+    """For a fault of version 0.1.0. A copy of that version is told of it, and still passes."""
+    if not condition and run.checkpoint()["format"] == 1:
+        pytest.xfail(f"a fault of version 0.1.0, which a new copy does not have: {message}")
+    expect(condition, message)
+
+
 def learn(script, env, steps, *flags, folder=None):
     work = script.optional(
         num_minibatches=2, update_epochs=2, e_policy=2, e_value=2, n_iteration=8, e_auxiliary=1, num_aux_rollouts=32
@@ -62,6 +69,39 @@ def test_the_best_continuous_action_is_legal_and_learned(script):
         error < 0.6,
         f"the action is {error:.1f} from the best one, (17, 20) in a Box from 10 to 20: "
         "are actions rescaled, and is the log-probability that of the sampled action?",
+    )
+
+
+@pytest.mark.parametrize(("low", "high", "best"), [(5, "inf", 6.5), ("-inf", -5, -5.5)])
+def test_a_half_open_bound_is_honoured(script, low, high, best):
+    run = learn(script, "Target", 4000, "--eval-episodes 1 --eval-greedy", {"low": low, "high": high, "best": [best]})
+    error = -run.json("eval")["returns"][0]
+    message = f"the action is {error:.1f} from the best one, {best}, in a Box from {low} to {high}"
+    expect_fixed(run, error < 0.3, f"{message}: do the first actions all lie outside it?")
+
+
+@pytest.mark.parametrize(("dtype", "offset", "scale"), [("float64", 2e7, 1), ("int64", 2e7, 1), ("float32", 0, 1e-9)])
+def test_observations_of_any_offset_and_scale_are_learned(script, dtype, offset, scale):
+    run = learn(script, "Cue", 4000, "--norm-obs --gamma 0.5", {"dtype": dtype, "offset": offset, "scale": scale})
+    score = run.json("summary")["train_return"]
+    message = f"a bit shown as {offset:g} + {scale:g} x bit in {dtype} scored {score:.1f}, expected 8"
+    expect_fixed(run, score > 7.5, f"{message}: is it cast to float32 first, or has the deviation a floor?")
+
+
+@pytest.mark.slow
+def test_a_rare_reward_keeps_its_size(script):
+    flags = "--norm-reward --gamma 0 --no-norm-adv --num-envs 8 --num-steps 201"
+    run = learn(script, "Late", 60_000, flags, "--eval-episodes 1 --eval-greedy")
+    score = run.json("summary")["train_return"]
+    message = f"a last step that pays 1 or 0.8 scored {score:.2f}, expected 1"
+    expect_fixed(run, score > 0.96, f"{message}: are both clipped to the same value after scaling?")
+
+
+def test_an_array_that_is_refilled_is_copied(script):
+    flags = "--gamma 0.9", {"max_episode_steps": 3}
+    expect(
+        same_weights(learn(script, "Refilled", 500, *flags), learn(script, "Fresh", 500, *flags)),
+        "an environment that refills one array trains differently: are observations copied, the final one too?",
     )
 
 

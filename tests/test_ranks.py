@@ -121,6 +121,26 @@ def test_a_signal_to_one_rank_saves():
     assert job.wait(30) != 0 and Folder("run").step() > 0 and has_clean_logs(Folder("run"))
 
 
+def test_a_signal_saves_while_another_rank_hangs():
+    job = torchrun(2, SMALL, "--env-id odd_envs:Hang-v0", {"where": "c", "rank": 1})
+    wait_until(lambda: "hanging" in job.output)
+    processes = descendants(job)
+    job.process.terminate()
+    job.wait(15)
+    assert Folder("run").step() == 64 and all_gone(processes)
+
+
+def test_ranks_of_which_only_one_has_a_gpu():
+    Path("mock.py").write_text(
+        "import os, torch, ppo_multigpu\n"
+        "torch.cuda.device_count = torch.cuda.is_available = lambda: 2 * (os.environ['RANK'] == '1')\n"
+        "ppo_multigpu.main()"
+    )
+    job = torchrun(2, SMALL, "--cuda", script=Path("mock.py"))
+    assert job.wait(90) != 0 and job.output.count("rank 1 has a GPU and rank 0 has none") == 1, job.output
+    assert "(exitcode: 2)" in job.output and not os.path.exists("run")
+
+
 def test_a_dead_rank_restarts_the_job_once_and_then_ends_it():
     flags = SMALL, ENDLESS, "--vectorization async --checkpoint-interval 0.2 --dist-timeout 60"
     job, run, step = torchrun("2 --max-restarts 1", *flags), Folder("run"), 0
@@ -140,6 +160,7 @@ def test_a_dead_rank_restarts_the_job_once_and_then_ends_it():
         (["--num-envs 5"], 2, "use --num-envs 6"),
         (["--num-envs 2 --lstm-size 4"], 2, "use --num-envs 4"),
         (["--env-id probes:Faulty-v0", {"at": 20, "rank": 1}], 1, "reward at step 80"),
+        (["--env-id odd_envs:Misfit-v0", {"fault": "exit"}], 1, "called sys.exit(0)"),
     ],
 )
 def test_errors_stop_every_rank_with_one_message(flags, code, message):

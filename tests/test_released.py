@@ -1,7 +1,10 @@
 """Runs that the release stored, and the answers that it gave with them. store_format_1.py made most of them."""
 
+import itertools
 import shutil
 from dataclasses import replace
+from functools import partialmethod
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,3 +112,66 @@ def test_a_stored_format_1_run_resumes_and_evaluates(script):
     script.run(f"--run-dir run --total-timesteps {step + 200}")
     assert (run.episodes()[: len(rows)] == rows).all() and run.episodes()[len(rows) :, 1].mean() > 0.9
     assert run.chart("charts/SPS")[0, 0] <= step < run.chart("charts/SPS")[-1, 0]
+
+
+ENV = """import gymnasium as gym, numpy as np, probes
+
+class Env(probes.Probe):
+    observation_space = gym.spaces.Dict(
+        frames=gym.spaces.Box(0, 255, (2, 32, 32, 3), np.uint8),
+        grey=gym.spaces.Box(0, 255, (40, 40), np.uint8),
+        offset=gym.spaces.Box(2e7, 2e7 + 9, (2,), np.float64),
+        constant=gym.spaces.Box(1000.1, 1000.1, (1,), np.float64),
+        state=gym.spaces.Discrete(2000),
+    )
+    action_space = gym.spaces.Box(np.float32([0, -np.inf]), np.float32([np.inf, 0.5]))
+    observe = probes.Random.observe
+
+    def outcome(self, action):
+        return action @ [1, 3], self.t == 5
+
+gym.register("Env-v0", Env)
+"""
+
+
+@pytest.mark.slow
+def test_spaces_that_are_now_read_otherwise_act_as_they_did():
+    """An evaluation's returns are sums of its actions, so they show any change."""
+    Path("changed.py").write_text(ENV)
+    released, script = Script(STORED / "ppo-box/ppo.py"), Script(ROOT / "ppo.py")
+    flags = script.small(), "--env-id changed:Env-v0 --hidden-size 4 --eval-episodes 3 --eval-greedy"
+    run = released.train(*flags, "--learning-rate 0.02")
+    expected = pytest.approx(run.json("eval")["returns"], abs=1e-5)
+    assert len(set(run.json("eval")["returns"])) == 3
+    assert script.train("--eval-only", folder=run.path).json("eval")["returns"] == expected
+    assert script.train(folder=run.path).json("eval")["returns"] == expected
+    assert script.train("--eval-only", folder=run.path).json("eval")["returns"] == expected
+    assert "network       mlp," in script.train(*flags, "--init-from", run.path).output
+    assert "network       mlp + nature + small," in script.train(*flags).output
+
+
+def fix_the_noise():
+    """The release drew a rollout's noise at once, and today's scripts draw it step by step."""
+    noise = itertools.cycle(torch.randn(97, 4, 4, generator=torch.Generator().manual_seed(0)))
+    randperm = torch.randperm
+    torch.randn_like = lambda x: next(noise)
+    torch.randn = lambda steps, *_: torch.stack([next(noise) for _ in range(steps)]) if steps else torch.zeros(0, 4)
+    torch.randperm = lambda n: randperm(n, generator=torch.Generator().manual_seed(n))
+    torch.optim.Adam.__init__ = partialmethod(torch.optim.Adam.__init__, eps=1e-5)  # 1e-8 scales up rounding errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo-box", "ppg-detach", "a2c-lstm"])
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_with_the_same_noise_it_learns_what_the_release_did(name, lstm_size):
+    (path,) = (STORED / name).glob("*.py")
+    released, script = Script(path), Script(ROOT / path.name)
+    flags = script.small(), f"--env-id probes:Random-v0 --lstm-size {lstm_size} --norm-adv", {"action": "box"}
+    start = released.train(*flags, "--total-timesteps 1")
+    old, new = (
+        each.train(*flags, "--total-timesteps 200 --init-from", start.path, prepare=fix_the_noise)
+        for each in (released, script)
+    )
+    old, new, start = (script.module.read_checkpoint(run.path)["agent"] for run in (old, new, start))
+    torch.testing.assert_close(*({key: x[key] for key in x if "moments" not in key} for x in (new, old)))
+    assert (new["policy_layer.weight"] - start["policy_layer.weight"]).abs().max() > 1e-3

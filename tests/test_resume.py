@@ -2,9 +2,12 @@
 
 import os
 import pickle
+import pty
 import random
 import resource
 import signal
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 from dataclasses import make_dataclass, replace
@@ -13,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from harness import ROOT, Folder, Script, every_script, has_clean_logs, plumbing, same_weights, wait_until
+from harness import ROOT, Folder, Script, every_script, has_clean_logs, plumbing, same_weights, wait_until, words
 
 pytestmark = plumbing
 COUNTER = "--env-id probes:Counter-v0 --num-envs 8 --total-timesteps 1e9 --run-dir run"
@@ -37,7 +40,13 @@ def no_process_is_left(job):
 
 @pytest.mark.parametrize(
     ("number", "vectorization"),
-    [(signal.SIGINT, "async"), (signal.SIGTERM, "async"), (signal.SIGUSR1, "async"), (signal.SIGTERM, "sync")],
+    [
+        (signal.SIGINT, "async"),
+        (signal.SIGTERM, "async"),
+        (signal.SIGUSR1, "async"),
+        (signal.SIGTERM, "sync"),
+        (signal.SIGHUP, "async"),
+    ],
 )
 def test_a_signal_to_the_group_saves(script, number, vectorization):
     job = script.start(script.small(), COUNTER, "--vectorization", vectorization)
@@ -80,6 +89,49 @@ def test_the_flags_of_a_subclass_are_checked_too(script):
             script.module.train(replace(args, bonus=bonus))
 
 
+def ignore_hangups():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def test_a_hangup_under_nohup_is_ignored(script):
+    job = script.start(script.small(), COUNTER, prepare=ignore_hangups)
+    wait_until(has_rows(100))
+    job.signal(signal.SIGHUP)
+    wait_until(has_rows(len(Folder("run").episodes()) + 1000))
+    assert job.process.is_alive()
+
+
+@pytest.mark.slow
+def test_a_closed_terminal_saves(script):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, script.path, *words([script.small(), COUNTER])]
+    with subprocess.Popen(command, preexec_fn=lambda: os.login_tty(theirs)) as process:
+        os.close(theirs)
+        wait_until(has_rows(100))
+        os.close(ours)
+        assert process.wait(20) != 0
+    assert Folder("run").step() >= 100 and has_clean_logs(Folder("run"))
+
+
+@every_script
+@pytest.mark.parametrize("anneal", [True, False])
+def test_a_new_budget_for_an_annealed_run_is_noted_with_both_rates(script, anneal):
+    run = script.train(
+        script.small(), "--env-id probes:Constant-v0 --learning-rate 3e-3", "--no-anneal-lr" * (not anneal)
+    )
+    output = script.train("--total-timesteps 960", folder=run.path).output
+    assert ("from 0.001 to 0.0027" in output) == anneal and "Note" not in script.train(folder=run.path).output
+    assert run.json("config")["earlier_budgets"] == [96] * anneal
+    assert run.chart("charts/learning_rate")[2:4, 1] == pytest.approx([1e-3, 2.7e-3] if anneal else 3e-3)
+
+
+def test_missing_episodes_are_noted_on_continuing(script):
+    run = script.train(script.small(), "--env-id probes:Counter-v0")
+    path = run.path / "episodes.csv"
+    path.write_text("".join(path.read_text().splitlines(True)[:-6]))
+    assert "episodes.csv has 90 of the run's 96" in script.train("--total-timesteps 97", folder=run.path).output
+
+
 def test_a_second_interrupt_stops_at_once(script):
     job = script.start(script.small(), "--env-id probes:Faulty-v0 --run-dir run", {"fault": "hang", "at": 10})
     wait_until(lambda: "hanging" in job.output)
@@ -119,7 +171,9 @@ def test_everything_continues(script):
     assert len(run.episodes()) == after["global_step"] == 20_032 and after["progress"]["iteration"] == 313, "step"
     assert rates[rates[:, 0] > step][0, 1] == pytest.approx(3e-3 * (1 - step / 20_000)), "rate"
     assert (
-        after["agent"]["encoder.parts.obs.sums"][0] >= 20_032 <= after["agent"]["reward_scaler.statistics.sums"][0]
+        after["agent"]["encoder.parts.obs.moments"][0]
+        >= 20_032
+        <= after["agent"]["reward_scaler.statistics.moments"][0]
     ), "statistics"
     assert after["optimizer"]["state"][0]["step"] >= 313, "Adam"
 

@@ -1,5 +1,6 @@
 """Spaces, encoders, batch sizes and back ends."""
 
+import gymnasium as gym
 import numpy as np
 import probes
 import pytest
@@ -53,7 +54,7 @@ def test_each_encoder_trains(script, encoder):
 def test_box_actions_are_rescaled_and_clipped_for_the_environment_only(script):
     setup = Setup(script, "--env-id probes:Random-v0 --init-log-std 2", {"action": "box"})
     actions = torch.tensor([[0.4, -7, 3, 1], [-5, 1e6, -2, 0]])
-    assert setup.envs.actions.to_env(actions).tolist() == [[[17, -7], [3, -0.5]], [[10, 1e6], [0, -0.75]]]
+    assert setup.envs.actions.to_env(actions).tolist() == [[[17, -7], [4, -0.5]], [[10, 1e6], [0, -0.75]]]
     assert setup.collect()["action"].abs().max() > 5
 
 
@@ -138,3 +139,79 @@ def test_wrappers_apply_or_are_refused(script, monkeypatch):
     assert (Setup(script, "--no-norm-reward").collect()["reward"][0] == -1).all()
     with pytest.raises(script.module.UsageError, match="WRAPPERS"):
         script.args("--env-id ALE/Pong-v5")
+
+
+@pytest.mark.parametrize(
+    ("shape", "stored"),
+    [((4, 84, 84, 3), (84, 84, 12)), ((4, 3, 40, 36), (40, 36, 12)), ((200, 200), (200, 200, 1)), ((20, 200), (4000,))],
+)
+def test_stacked_and_grey_pictures_get_a_cnn(script, shape, stored):
+    space, args = gym.spaces.Box(0, 255, shape, np.uint8, seed=0), script.module.Args()
+    (part,), picture = script.module.observed_parts(space, args), space.sample()
+    image, encoder = part.read(picture[None], 1), script.module.Encoder(space, args)
+    assert image.shape[1:] == stored and encoder.kinds == {"nature" if len(stored) == 3 else "mlp"}
+    assert encoder({"obs": torch.tensor(image)}).shape == (1, encoder.size)
+    if len(shape) == 4:
+        assert (image[0, :, :, 5] == (picture[1, :, :, 2] if shape[-1] == 3 else picture[1, 2])).all()
+
+
+def test_a_huge_discrete_observation_is_narrow_and_learned(script):
+    space = gym.spaces.MultiDiscrete([50_000, 3], start=[-7, 1])
+    (part,) = script.module.observed_parts(space, script.module.Args())
+    codes = part.read(np.c_[np.arange(50_000) - 7, np.ones(50_000, int)], 50_000)
+    assert codes.shape[1] == 64 + 64 + 13 + 3 and len(np.unique(np.packbits(codes == 1, 1), axis=0)) == 50_000
+    run = script.train("--env-id probes:Table-v0 --total-timesteps 10000 --gamma 0.5 --eval-greedy")
+    assert run.json("eval")["returns"] == [8] * 10
+
+
+def test_a_wide_image_keeps_its_offset(script):
+    flags = "--env-id probes:Cue-v0 --total-timesteps 8000 --gamma 0.5 --hidden-size 8 --eval-greedy"
+    assert (
+        script.train(flags, {"dtype": "int32", "offset": 2e7, "shape": [3, 3, 1]}).json("eval")["returns"] == [8] * 10
+    )
+
+
+def register_pong(monkeypatch, **changes):
+    import ale_py  # noqa: F401
+
+    kwargs = {key: x for key, x in (gym.spec("ALE/Pong-v5").kwargs | changes).items() if x is not ...}
+    spec = gym.envs.registration.EnvSpec("MyPong-v0", "ale_py.env:AtariEnv", kwargs=kwargs, max_episode_steps=3)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+
+
+@pytest.mark.parametrize(
+    ("changes", "actions", "frames"),
+    [(dict(full_action_space=True), 18, 4), (dict(frameskip=...), 6, 4), (dict(frameskip=2, mode=None), 6, 2)],
+)
+def test_atari_registered_again_keeps_its_settings(script, monkeypatch, changes, actions, frames):
+    register_pong(monkeypatch, **changes)
+    with script.module.open_envs(script.module.Args("MyPong-v0"), [1]) as envs:
+        results = [envs.step(np.zeros(1, int)) for _ in range(3)]
+    assert envs.single_action_space.n == actions and [result[3][0] for result in results] == [False, False, True]
+    assert set(np.diff([result[4]["episode_frame_number"][0] for result in results])) == {frames}
+
+
+@pytest.mark.parametrize("changes", [dict(mode=1), dict(difficulty=1), dict(obs_type="ram"), dict(episodic_life=True)])
+def test_atari_settings_that_cannot_be_kept_are_refused_by_name(script, monkeypatch, changes):
+    register_pong(monkeypatch, **changes)
+    with pytest.raises(script.module.UsageError, match=f"registered with {min(changes)}"):
+        script.args("--env-id MyPong-v0")
+
+
+def test_atari_in_colour_gets_a_cnn(script):
+    assert Setup(script, "--env-id ALE/Pong-v5 --hidden-size 4", {"grayscale": False}).agent.encoder.kinds == {"nature"}
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+@pytest.mark.parametrize(
+    ("env_id", "preset"),
+    [
+        ("CartPole", "discrete"),
+        ("probes:Target", "continuous"),
+        ("ALE/Pong", "atari"),
+        ("CoinrunExploration-v0", "procgen"),
+    ],
+)
+def test_ids_resolve_as_their_libraries_do(script, env_id, preset):
+    args = script.args("--total-timesteps 1 --num-steps 1 --hidden-size 4 --env-id", env_id)
+    assert args.preset == preset and script.module.train(args)["global_step"] == 4

@@ -54,6 +54,11 @@ def test_each_listed_gpu_holds_one_run_at_a_time():
     assert {path.read_text() for path in Path("my runs").glob("*/summary.json")} == {"3", "5", "7"}
 
 
+def test_a_run_that_exits_with_0_but_is_unfinished_has_failed():
+    Path("mock.py").write_text("import os, sys\nos.mkdir(sys.argv[-1])")
+    assert "Failed: my runs/seed=1.log" in sweep("-- mock.py", code=1)
+
+
 @pytest.mark.slow
 def test_failures_are_listed_and_finished_runs_are_left_alone():
     flags = "--grid gamma=0.9,2", *SMALL, "--total-timesteps 64"

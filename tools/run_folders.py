@@ -54,14 +54,31 @@ def is_run(folder: Path) -> bool:
 
 def read_run(folder: Path) -> Run:
     try:
-        settings = dict(json.loads((folder / "config.json").read_bytes())["args"])
+        config = json.loads((folder / "config.json").read_bytes())
+        settings = dict(config["args"])
+        if config.get("earlier_budgets"):  # its rate followed another schedule
+            settings["earlier_budgets"] = "+".join(map(str, config["earlier_budgets"]))
         settings["env_id"] = str(settings["env_id"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ReadError(f"cannot read {folder / 'config.json'} ({error!r}): restore it, or move the run") from error
     is_finished = (folder / "summary.json").exists()
-    path = folder / "episodes.csv"
+    path, count = folder / "episodes.csv", count_episodes(folder)  # first, as a live run adds rows before it saves
     episodes = read_episodes(path, is_finished) if path.exists() else pd.DataFrame(columns=COLUMNS, dtype=float)
+    if len(episodes) < count:
+        raise ReadError(f"{path} has {len(episodes):,} of the run's {count:,} episodes: restore it, or move the run")
     return Run(folder, settings, episodes, is_finished, read_source(folder))
+
+
+def count_episodes(folder: Path) -> int:
+    """As many as the checkpoint knows of. A folder that was copied without one cannot be checked."""
+    if not (path := folder / "checkpoint.pt").exists():
+        return 0
+    import torch  # it takes seconds
+
+    try:
+        return torch.load(path, "cpu", mmap=True, weights_only=True)["progress"]["episodes"]
+    except Exception:  # damage shows up as almost any type of error, and is no reason to withhold the curve
+        return 0
 
 
 def read_source(folder: Path) -> str:

@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -17,11 +18,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 from tqdm import tqdm
+
+CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass
@@ -110,7 +114,12 @@ def make_jobs(args: argparse.Namespace) -> list[Job]:
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:  # a container's limit
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
 
 
 def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
@@ -138,7 +147,7 @@ def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
                     if process.poll() is None:
                         continue
                     del running[slot]
-                    if process.returncode == 0 and job.folder.is_dir():
+                    if process.returncode == 0 and (job.folder / "summary.json").exists():
                         job.receipt.write_text(job.flags())
                     elif not signals:
                         failed.append(job)
@@ -210,7 +219,8 @@ def main() -> int:
         args.out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except OSError as error:
-        cause = "another sweep is using it" if isinstance(error, filelock.Timeout) else error
+        busy = f"another sweep is using it. If none is alive, remove {lock.lock_file}"
+        cause = busy if isinstance(error, filelock.Timeout) else error
         print(f"Error: cannot use --out {args.out}: {cause}", file=sys.stderr)
         return 2
     return run_jobs(jobs, [gpus[i % len(gpus)] if gpus else None for i in range(count)])

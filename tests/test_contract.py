@@ -1,0 +1,120 @@
+"""Environments that break their contract get one message, and those that keep it in an unusual way train."""
+
+import signal
+
+import numpy as np
+import pytest
+from harness import Folder, plumbing, refused, wait_until
+from test_resume import no_process_is_left
+
+pytestmark = plumbing
+MESSAGES = {
+    "shape": "shape (4,) as its observation (obs), but its space is Box(-1.0, 1.0, (3,), float32)",
+    "broadcastable": "shape (1,) as its observation (obs)",
+    "below": "-1 as its observation (obs), but its space is Discrete(2)",
+    "above": "7 as its observation (obs), but its space is Discrete(2, start=5)",
+    "fraction": "as its observation (obs), but its space is Discrete(2)",
+    "none": "object values as its observation (obs)",
+    "multi-discrete": "3 as its observation (obs), but its space is MultiDiscrete([5 2])",
+    "multi-binary": "2 as its observation (obs), but its space is MultiBinary(2)",
+    "key": "nothing that is an array as its observation (obs/b)",
+    "nested": "shape (3,) as its observation (obs/1/x)",
+    "reward": "3) as its reward, which must be one number",
+    "no reward": "None as its reward",
+    "terminated": "as its terminated",
+    "exit": "the environment called sys.exit(0)",
+    "nan": "NaN or infinite reward",
+}
+
+
+def back_end(name, env):
+    return (
+        f"--env-id odd_envs:Native{env}-v0"
+        if name == "native"
+        else f"--env-id odd_envs:{env}-v0 --vectorization {name}"
+    )
+
+
+@pytest.mark.parametrize("kind", ["sync", "native"])
+@pytest.mark.parametrize("fault", MESSAGES)
+def test_a_misfit_is_named_and_the_checkpoint_stands(script, fault, kind):
+    args = script.args(back_end(kind, "Misfit"), "--checkpoint-interval 0 --run-dir run", {"fault": fault})
+    with pytest.raises((script.module.EnvError, FloatingPointError)) as caught:
+        script.module.train(args)
+    assert MESSAGES[fault] in str(caught.value).replace("(3,) as its reward", "3) as its reward")
+    assert Folder("run").step() == 64 and not Folder("run").path.joinpath("summary.json").exists()
+
+
+@pytest.mark.parametrize("kind", ["sync", "async", "native"])
+@pytest.mark.parametrize("fault", ["shape", "below", "exit"])
+def test_one_message_with_code_2_before_training_and_code_1_after(script, fault, kind):
+    flags = script.small(), back_end(kind, "Misfit")
+    assert refused(script, *flags, {"fault": fault, "at": 0}).count(MESSAGES[fault]) == 1
+    job = script.run(*flags, "--run-dir run", {"fault": fault}, code=1)
+    assert job.output.count(MESSAGES[fault]) == 1 and "Traceback" not in job.output and no_process_is_left(job)
+
+
+@pytest.mark.parametrize("fault", ["shape", "below", "reward", "exit", "nan"])
+def test_evaluation_is_checked_too(script, fault):
+    args = script.args("--env-id odd_envs:Misfit-v0 --eval-episodes 1 --run-dir run", {"fault": fault, "at": 30})
+    with pytest.raises((script.module.EnvError, FloatingPointError), match="the environment"):
+        script.module.train(args)
+    assert Folder("run").step() == 96 and not Folder("run").path.joinpath("eval.json").exists()
+
+
+@pytest.mark.parametrize("kind", ["sync", "async", "native"])
+def test_arrays_of_one_and_an_info_that_varies(script, kind):
+    flags = "--episodic-life --total-timesteps 3000 --num-envs 8 --learning-rate 1e-2 --eval-episodes 5 --eval-greedy"
+    run = script.train(script.small(), back_end(kind, "Arrays"), flags)
+    assert run.json("summary")["train_return"] > 0.9 and set(run.chart("charts/success_rate")[:, 1]) == {0.5}
+    assert run.json("eval")["returns"] == run.json("eval")["lengths"] == [1] * 5
+
+
+@pytest.mark.parametrize("source", ["numpy", "python", "torch"])
+def test_each_worker_has_its_own_global_generators(script, source):
+    flags = script.small(), back_end("async", "Global"), {"source": source}
+    first, again, other = (script.train(*flags, f"--seed {seed}") for seed in (1, 1, 2))
+    assert (first.episodes()[:, 1] == again.episodes()[:, 1]).all()
+    script.train("--total-timesteps 192", folder=first.path)
+    assert len({*first.episodes()[:, 1], *other.episodes()[:, 1]}) == 192 + 96
+
+
+def test_workers_that_call_torch_do_not_deadlock(script):
+    job = script.start(
+        script.small(), back_end("async", "Threaded"), "--num-threads 2 --eval-episodes 1 --hidden-size 512"
+    )
+    assert job.wait(60) == 0 and "return 160,000.00" in job.output
+
+
+@pytest.mark.parametrize(
+    ("rule", "flags"),
+    [("one", "--num-envs 1"), ("one", "--vectorization async"), ("all", ""), ("raise", ""), ("exit", "")],
+)
+def test_a_delicate_simulator_trains_and_evaluates(script, rule, flags):
+    run = script.train(script.small(), "--env-id odd_envs:Simulator-v0 --eval-episodes 2", flags, {"rule": rule})
+    assert run.json("eval")["lengths"] == [3, 3] and "Traceback" not in run.output
+    assert ("close() failed" in run.output) == (rule in ("raise", "exit"))
+
+
+@pytest.mark.parametrize("rule", ["one", "all"])
+def test_what_needs_a_second_simulator_is_refused_at_the_start(script, rule):
+    flags = script.small(), "--env-id odd_envs:Simulator-v0", {"rule": rule}
+    assert "--eval-only --capture-video" in refused(script, *flags, "--num-envs 1 --capture-video")
+    assert rule == "all" or "--num-envs 1 or --vectorization async" in refused(script, *flags)
+    later = script.train("--eval-only --capture-video", folder=script.train(*flags, "--num-envs 1").path)
+    apart = script.train(*flags, "--vectorization async --capture-video")
+    assert [len(list(run.path.glob("videos/*.mp4"))) for run in (later, apart)] == [1, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "kind", "number"),
+    [("python", "async", signal.SIGTERM), ("c", "sync", signal.SIGTERM), ("c", "sync", signal.SIGINT)],
+)
+def test_a_signal_ends_a_step_that_never_returns(script, where, kind, number):
+    job = script.start(script.small(), back_end(kind, "Hang"), "--run-dir run", {"where": where})
+    wait_until(lambda: "hanging" in job.output)
+    job.signal(number)
+    assert job.wait(10) == 128 + number and "To continue" in job.output
+    assert Folder("run").step() == 64 == Folder("run").chart("charts/SPS")[-1, 0] and no_process_is_left(job)
+    assert np.isfinite(Folder("run").chart("losses/value_loss")).all()

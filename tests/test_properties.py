@@ -1,0 +1,162 @@
+"""Drawn spaces, bounds and episode ends, on every back end, against a log that the environments keep themselves."""
+
+import json
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from harness import Folder, every_script, plumbing
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from odd_envs import Batched
+
+TASK = {}  # the drawn one; workers inherit it
+shapes = st.lists(st.integers(1, 3), max_size=4).map(tuple)
+
+
+@st.composite
+def boxes(draw):
+    dtype = np.dtype(draw(st.sampled_from("float16 float32 float64 int8 uint8 int32 int64 bool".split())))
+    shape = draw(shapes)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, shape, dtype)
+    centre = draw(st.sampled_from([0, 50] + [-300, 2e7] * (dtype.itemsize >= 4)))
+    scale = draw(st.sampled_from([1, 7] + [0.1, 1e-9] * (dtype.kind == "f")))
+    low, high = centre - scale * (dtype.kind != "u"), centre + scale
+    if dtype.kind == "f" or dtype.itemsize >= 4:
+        low, high = draw(st.sampled_from([(low, high), (low, np.inf), (-np.inf, high), (-np.inf, np.inf), (low, low)]))
+    return spaces.Box(low, high, shape, dtype)
+
+
+counts, starts = st.sampled_from([1, 2, 5]), st.integers(-3, 3)
+simple_spaces = st.one_of(
+    boxes(),
+    boxes(),
+    st.builds(spaces.Discrete, counts, start=starts),
+    st.builds(
+        lambda parts: spaces.MultiDiscrete([n for n, _ in parts], start=[s for _, s in parts]),
+        st.lists(st.tuples(counts, starts), min_size=1, max_size=3),
+    ),
+    st.builds(spaces.MultiBinary, shapes.filter(len)),
+)
+nested_spaces = st.recursive(
+    simple_spaces | st.just(spaces.Discrete(5000)),
+    lambda parts: (
+        st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from(["a", "b.c", "keys"]), parts, min_size=1).map(spaces.Dict)
+    ),
+    max_leaves=4,
+)
+ends = st.tuples(st.sampled_from([0, 0.3, 1]), st.sampled_from([1, 4, 11]))  # the chance to terminate, and a time limit
+
+
+class Witness(gym.Env):
+    """Refuses illegal actions, and writes down each episode's true return and length."""
+
+    def __init__(self):
+        self.observation_space, self.action_space = TASK["obs"], TASK["action"]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.score, self.length = 0.0, 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action)), f"{action!r} is not in {self.action_space}"
+        reward, (chance, limit) = TASK["reward"] * self.np_random.normal(), TASK["ends"]
+        self.score, self.length = self.score + reward, self.length + 1
+        terminated, truncated = bool(self.np_random.random() < chance), self.length == limit
+        if terminated or truncated:
+            with open(TASK["log"], "a") as log:
+                log.write(json.dumps([self.score, self.length]) + "\n")
+        return self.observe(), reward, terminated, truncated, {}
+
+
+gym.register("Witness-v0", Witness, vector_entry_point=lambda num_envs: Batched(num_envs, Witness))
+
+
+def continue_and_compare(script, flags, folder):
+    """Train, evaluate, and continue with a rate of 0: all that was saved must still be there."""
+    module, run = script.module, Folder(folder)
+    module.train(script.args(*flags, "--total-timesteps 40 --no-anneal-lr --run-dir", folder))
+    before, rows = run.checkpoint(), run.episodes()
+    args = module.parse_args(["--run-dir", str(folder)])
+    agent = module.make_agent(args)
+    optimizer = torch.optim.Adam(agent.parameters())
+    module.Checkpoint(args, agent, optimizer=optimizer)
+    torch.testing.assert_close(agent.state_dict(), before["agent"], rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], before["optimizer"]["state"], rtol=0, atol=0)
+
+    module.train(module.Args(run_dir=folder, total_timesteps=run.step() + 40))
+    after = run.checkpoint()
+    assert (run.episodes()[: len(rows)] == rows).all() and after["progress"]["episodes"] == len(run.episodes())
+    assert after["agent"]["reward_scaler.statistics.moments"][0] == after["global_step"] >= before["global_step"] + 40
+    assert all(x.isfinite().all() for x in after["agent"].values())
+    return run
+
+
+@every_script
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sync", "async", "auto"])
+@settings(max_examples=int(os.environ.get("EXAMPLES", 8)), suppress_health_check=list(HealthCheck))
+@given(
+    obs=nested_spaces,
+    action=simple_spaces,
+    ends=ends,
+    reward=st.sampled_from([1e-9, 1, 1e6]),
+    lstm=st.sampled_from([0, 3]),
+)
+def test_actions_are_legal_returns_are_true_and_nothing_is_lost(script, kind, obs, action, ends, reward, lstm):
+    folder = Path(tempfile.mkdtemp(dir="."))
+    TASK.update(obs=obs, action=action, ends=ends, reward=reward, log=folder / "log")
+    flags = (
+        f"--env-id Witness-v0 --vectorization {kind} --num-envs 2 --lstm-size {lstm} --hidden-size 4 --init-log-std 1"
+    )
+    run = continue_and_compare(script, [flags], folder / "run")
+    result = script.module.train(script.module.Args(run_dir=run.path, eval_only=True, eval_episodes=3))
+    true = [tuple(json.loads(line)) for line in TASK["log"].read_text().splitlines()]
+    assert Counter(true[:-3]) == Counter(map(tuple, run.episodes()[:, 1:3].tolist()))
+    assert true[-3:] == list(zip(result["returns"], result["lengths"], strict=True))
+
+
+@plumbing
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1 --vectorization envpool", "Pendulum-v1 --vectorization envpool", "ALE/SpaceInvaders-v5"]
+)
+@settings(max_examples=3, suppress_health_check=list(HealthCheck))
+@given(seed=st.integers(0, 1000), limit=st.integers(2, 18))
+def test_the_same_on_back_ends_that_have_only_their_own_tasks(script, env, seed, limit):
+    """These keep no log, so one is kept at their interface."""
+
+    def spy(*arguments):
+        vector = real(*arguments)
+        step, totals, resetting = vector.step, np.zeros((vector.num_envs, 2)), np.zeros(vector.num_envs, bool)
+
+        def logged_step(actions):
+            assert all(map(vector.single_action_space.contains, actions))
+            _, rewards, terminated, truncated, _ = result = step(actions)
+            totals[:] = np.where(resetting[:, None], 0, totals + np.c_[rewards, np.ones(len(rewards))])
+            resetting[:] = terminated | truncated
+            true.extend(totals[resetting].tolist())
+            return result
+
+        vector.step = logged_step
+        return vector
+
+    real, true = script.module.make_envs, []
+    flags = f"--env-id {env} --seed {seed} --num-envs 2 --hidden-size 4 --norm-reward", {"max_episode_steps": limit}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(script.module, "make_envs", spy)
+        run = continue_and_compare(script, flags, Path(tempfile.mkdtemp(dir="."), "run"))
+    assert run.episodes()[:, 1:3].tolist() == true and true
