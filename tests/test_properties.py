@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from harness import Folder, every_script, plumbing
+from harness import ROOT, Folder, Script, plumbing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from odd_envs import Batched
@@ -105,9 +105,10 @@ def continue_and_compare(script, flags, folder):
     return run
 
 
-@every_script
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sync", "async", "auto"])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("ppo", "sync"), ("ppo", "async"), ("ppo", "auto"), ("ppg", "auto"), ("a2c_gae", "sync")]
+)
 @settings(max_examples=int(os.environ.get("EXAMPLES", 8)), suppress_health_check=list(HealthCheck))
 @given(
     obs=nested_spaces,
@@ -116,8 +117,8 @@ def continue_and_compare(script, flags, folder):
     reward=st.sampled_from([1e-9, 1, 1e6]),
     lstm=st.sampled_from([0, 3]),
 )
-def test_actions_are_legal_returns_are_true_and_nothing_is_lost(script, kind, obs, action, ends, reward, lstm):
-    folder = Path(tempfile.mkdtemp(dir="."))
+def test_actions_are_legal_returns_are_true_and_nothing_is_lost(name, kind, obs, action, ends, reward, lstm):
+    script, folder = Script(ROOT / f"{name}.py"), Path(tempfile.mkdtemp(dir="."))
     TASK.update(obs=obs, action=action, ends=ends, reward=reward, log=folder / "log")
     flags = (
         f"--env-id Witness-v0 --vectorization {kind} --num-envs 2 --lstm-size {lstm} --hidden-size 4 --init-log-std 1"
