@@ -90,7 +90,9 @@ class Args:
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
     compile: Free[bool] = False  # torch.compile the loss
-    old_spaces: Hidden[bool] = False  # not a flag: the weights are from version 0.1.0, which read spaces otherwise
+
+    old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
+    _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -635,7 +637,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Read the flags. Their defaults come from the run being continued, or else from the preset."""
     with caller_undisturbed():
         args = tyro.cli(Args, args=argv, default=default_args(tyro.cli(Args, args=argv)))
-    vars(args).pop("_unset", None)
+    vars(args)["_given"] = tuple(flag_types())
     return args
 
 
@@ -650,46 +652,45 @@ def default_args(args: Args) -> Args:
     with ranks.together():
         if (preset := args.preset or choose_preset(args)) not in PRESETS:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
-    defaults = dict(preset=preset, old_spaces=bool(source and source["args"].get("old_spaces")))
-    return Args(**defaults)
+    defaults = PRESETS[preset] | {"preset": preset}
+    return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 
-def note_unset_flags(cls: Any) -> None:
-    """Make `Args(...)` remember which flags it was not given, as only those are for the preset or the run to fill."""
-    fill, names = cls.__init__, list(cls.__dataclass_fields__)
+def note_given_flags(cls: Any) -> None:
+    """Keep `_given` true, so that a flag which a program sets to its default still beats the preset."""
 
-    @wraps(fill)
-    def initialize(args: Any, *values: Any, _unset: Any = None, **named: Any) -> None:
-        given = dict(zip(names, values, strict=False)) | named
-        fill(args, **PRESETS.get(given.get("preset") or "", {}) | given)
-        if len(given) == len(names) and args.preset is None:  # a copy by `replace`, which passes every flag
-            given = {name: value for name, value in given.items() if value is not getattr(cls, name, None)}
-        if unset := _unset or [name for name in names if name not in given]:
-            args._unset = unset
+    def create(kind: Any, *values: Any, **named: Any) -> Any:
+        args, order, names = object.__new__(kind), list(kind.__dataclass_fields__), list(named)
+        if "_given" in named:  # a copy: dataclasses.replace passes its changes, then all other flags in their order
+            places = [order.index(name) for name in names if name in order]
+            names = names[: next(i for i in range(len(names)) if places[i:] == sorted(places[i:]))]
+        vars(args)["_given"] = (*order[: len(values)], *names, *named.get("_given", ()))
+        return args
 
     def assign(args: Any, name: str, value: Any) -> None:
-        vars(args)[name] = value
-        if name in getattr(args, "_unset", ()):
-            args._unset = [other for other in args._unset if other != name]
+        if name != "_given":
+            vars(args)["_given"] += (name,) * (name in vars(args))  # the first time, it is only being initialised
+            vars(args)[name] = value
 
-    cls.__init__, cls.__setattr__ = initialize, assign
+    cls.__new__, cls.__setattr__ = staticmethod(create), assign
 
 
 def resolve(args: Args) -> Args:
     """The Args that the same flags would give on the command line."""
     values = {}
-    for name in args.__dataclass_fields__:
+    for name, value in ((name, getattr(args, name)) for name in args.__dataclass_fields__):
         try:
-            values[name] = plain(getattr(args, name))
+            values[name] = plain(value)
         except ValueError as error:
             raise UsageError(f"--{name.replace('_', '-')} is refused: {error}") from None
-    defaults, unset = default_args(replace(args, **values)), getattr(args, "_unset", [])
-    if type(args) is not Args and args.preset is None:  # a subclass does not note what it is given
-        unset = [name for name, value in vars(Args()).items() if values.get(name) == value]
-    for name in ["old_spaces", *unset] + ["preset"] * (args.preset is None):
-        if name != "env_kwargs" or not args.env_kwargs:  # they may have been added to in place
-            values[name] = getattr(defaults, name)
-    return replace(args, **values)
+        if isinstance(values[name], float) and int in (flag_types().get(name), *flag_marks(name)) and value % 1 == 0:
+            values[name] = int(value)
+    if isinstance(args.env_kwargs, dict):  # the environment gets its paths and arrays as they are
+        values["env_kwargs"] = {key: x.item() if isinstance(x, np.generic) else x for key, x in args.env_kwargs.items()}
+    defaults, unchanged = default_args(replace(args, **values)), stored_flags(Args())
+    unset = [name for name in unchanged if name not in args._given and plain(values[name]) == unchanged[name]]
+    filled = ["old_spaces", *unset] + ["preset"] * (args.preset is None)
+    return replace(args, **values | {name: getattr(defaults, name) for name in filled})
 
 
 def choose_preset(args: Args) -> str:
@@ -947,9 +948,9 @@ class Envs:
         obs, reward, terminated, truncated, info = call_env(self.vector.step, self.actions.to_env(action))
         check_signals()
         self.obs = {part.key: self.tensor(part.read(obs, self.num_envs)) for part in self.parts}
-        reward = one_each("reward", reward, self.num_envs)
-        terminated = one_each("terminated", terminated, self.num_envs).astype(bool)  # copies: back ends refill theirs
-        truncated = one_each("truncated", truncated, self.num_envs).astype(bool)
+        reward = one_each("reward", reward, float, self.num_envs)
+        terminated = one_each("terminated", terminated, bool, self.num_envs)
+        truncated = one_each("truncated", truncated, bool, self.num_envs)
         valid = ~self.ended  # the step after an episode's end only resets
         self.start, self.ended, self.last_action = self.ended, terminated | truncated, action
         self.count(reward, info)
@@ -993,12 +994,13 @@ def as_number(x: Any) -> float:
     return math.nan
 
 
-def one_each(name: str, x: Any, count: int) -> np.ndarray:
-    x = np.asarray(x)
-    if x.size != count or x.dtype.kind not in "biuf":
-        what = f"shape {x.shape}" if x.size != count else repr(x.ravel().tolist()[0])
-        raise EnvError(f"the environment gave {what} as its {name}, which must be one number for each environment")
-    return x if x.ndim == 1 else x.reshape(count)
+def one_each(name: str, x: Any, dtype: type, count: int) -> np.ndarray:
+    """A copy, as back ends refill their arrays."""
+    try:
+        return np.array(x, dtype).reshape(count)
+    except (TypeError, ValueError):
+        what = f"shape {x.shape}" if hasattr(x, "shape") else textwrap.shorten(repr(x), 100)
+        raise EnvError(f"the environment gave {what} as its {name}, which must be one number") from None
 
 
 ENV_CALLS: list[Callable] = []  # those that have not returned
@@ -1010,6 +1012,10 @@ def call_env(function: Callable, *arguments: Any) -> Any:
         return function(*arguments)
     except SystemExit as error:  # it must not pass for a finished run
         raise EnvError(f"the environment called sys.exit({error.code!r})") from None
+    except (EOFError, ConnectionError) as error:
+        if not isinstance(getattr(function, "__self__", None), gym.vector.AsyncVectorEnv):
+            raise
+        raise EnvError(f"an environment's worker process has ended, with {error!r}") from None
     finally:
         ENV_CALLS.pop()
 
@@ -1020,7 +1026,7 @@ class Part:
     def __init__(self, key: str, path: tuple, space: Any, args: Args) -> None:
         self.key, self.path, self.space, self.is_box = key, path, space, isinstance(space, Box)
         shape = self.given_shape = space.shape
-        row = image_row_axis(shape, args) if self.is_box else None
+        row = image_row_axis(space, args) if self.is_box else None
         self.is_image, self.is_picture = row is not None, False
         self.shape: tuple[int, ...] = (math.prod(shape),)
         if row is not None:
@@ -1052,8 +1058,11 @@ class Part:
             if not batch or x.squeeze().shape != tuple(n for n in batch + self.given_shape if n != 1):
                 raise self.misfit(f"shape {x.shape[len(batch) :]}")
             x = x.reshape(batch + self.given_shape)
-        if x.dtype != self.space.dtype and not np.can_cast(x.dtype, float if batch else self.space.dtype, "same_kind"):
-            raise self.misfit(f"{x.dtype} values")
+        if x.dtype != (dtype := self.space.dtype):
+            if not np.can_cast(x.dtype, float if batch else dtype, "same_kind"):
+                raise self.misfit(f"{x.dtype} values")
+            if not batch and dtype.kind != "f" and (wraps_round := x.astype(dtype) != x).any():
+                raise self.misfit(str(x[wraps_round][0]))
         return x
 
     def misfit(self, what: str) -> EnvError:
@@ -1078,12 +1087,15 @@ class Part:
         return one_hot
 
 
-def image_row_axis(shape: tuple[int, ...], args: Args) -> int | None:
+def image_row_axis(space: Box, args: Args) -> int | None:
     """The axis of an image's height, which that of its width follows; None if it is no image."""
-    if len(shape) == 3:
-        return int(shape[0] < shape[2])
-    sides = [min(pair) for pair in itertools.pairwise(shape)]
-    return sides.index(max(sides)) if max(sides, default=0) >= 32 and not args.old_spaces else None
+    if len(space.shape) == 3:
+        return int(space.shape[0] < space.shape[2])
+    sides = [min(pair) for pair in itertools.pairwise(space.shape)]
+    if max(sides, default=0) < 32 or args.encoder == "mlp" or args.old_spaces:
+        return None
+    has_pixels = space.low.min() >= -1 and space.high.max() <= 255  # or it is a table, whose columns differ in scale
+    return sides.index(max(sides)) if has_pixels or args.encoder != "auto" else None
 
 
 def option_counts(space: Any) -> np.ndarray:
@@ -1129,10 +1141,11 @@ class Actions:
             self.start, self.size = getattr(space, "start", 0), len(self.counts) * max(self.counts)
             return
         dtype: Any = space.dtype
-        huge = 1e30 if dtype.kind == "f" or args.old_spaces else 2**31 - 1  # a type's largest stands for infinity
-        largest = np.finfo(dtype).max.item() if dtype.kind == "f" else 2**53
+        largest = np.finfo(dtype).max.item() if dtype.kind == "f" else np.nextafter(2.0**63, 0)
         self.low, self.high = space.low.astype(float).clip(min=-largest), space.high.astype(float).clip(max=largest)
-        bounded = (space.low.astype(float) > -huge) & (space.high.astype(float) < huge)
+        bounded = (self.low > -1e30) & (self.high < 1e30)  # the largest float32 often stands for infinity
+        if not (args.old_spaces and dtype.kind != "f"):
+            bounded &= space.bounded_below & space.bounded_above
         low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
         self.centre, self.radius, self.size = (high + low) / 2, (high - low) / 2, low.size
         if not args.old_spaces:  # with one bound, -1 to 1 lies around 0 if it can, and else against that bound
@@ -1150,7 +1163,9 @@ class Actions:
         if not self.is_box:
             return (x + self.start).astype(self.space.dtype)
         x = np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
-        return (x if self.space.dtype.kind == "f" else x.round()).astype(self.space.dtype)
+        if self.space.dtype.kind == "f":
+            return x.astype(self.space.dtype)
+        return x.round().astype(self.space.dtype).clip(self.space.low, self.space.high)  # a float rounds huge bounds
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
@@ -1182,20 +1197,23 @@ class Guarded(gym.Wrapper):
         super().__init__(env)
         self.parts, self.keys = observed_parts(env.observation_space, args), ("is_success", "lives", *INFO_KEYS)
 
-    def checked(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, float]]:
+    def checked(self, result: Any, method: str, length: int) -> tuple:
+        if not isinstance(result, (tuple, list)) or len(result) != length or not isinstance(result[-1], dict):
+            raise EnvError(f"the environment's {method} must return {length} things, from observation to info")
         for part in self.parts:
-            part.find(obs)
-        return obs, {key: as_number(info[key]) for key in self.keys if key in info} if info else {}
+            part.find(result[0])
+        return *result[:-1], {key: as_number(result[-1][key]) for key in self.keys if key in result[-1]}
 
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        return self.checked(*call_env(partial(self.env.reset, **options)))
+    def reset(self, **options: Any) -> Any:
+        return self.checked(call_env(partial(self.env.reset, **options)), "reset", 2)
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = call_env(self.env.step, action)
-        if not (isinstance(reward, float) and type(terminated) is type(truncated) is bool):
-            named = dict(reward=reward, terminated=terminated, truncated=truncated)
-            reward, terminated, truncated = (one_each(name, x, 1).item() for name, x in named.items())
-        obs, info = self.checked(obs, info)
+        obs, reward, terminated, truncated, info = self.checked(call_env(self.env.step, action), "step", 5)
+        if not isinstance(reward, float):
+            reward = one_each("reward", reward, float, 1).item()
+        if not isinstance(terminated, bool) or not isinstance(truncated, bool):
+            terminated = one_each("terminated", terminated, bool, 1).item()
+            truncated = one_each("truncated", truncated, bool, 1).item()
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
@@ -1234,19 +1252,19 @@ def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv
                 return envs
             close_or_warn(envs)
     makers: Any = [partial(make_env, args, seed, kwargs, os.getpid()) for seed in seeds]
-    if args.vectorization == "async":
-        # Gymnasium would print a worker's traceback before our one message.
-        warnings.filterwarnings("ignore", r"(?s).*(Received the following error|EnvError: |Raising the last exception)")
-        # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
-        context = "fork" if sys.platform == "linux" else None
-        envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, context=context)
-    else:
-        envs = gym.vector.SyncVectorEnv(makers, copy=False)
-    try:
+    with ExitStack() as on_failure:
+        if args.vectorization == "async":
+            # Gymnasium would print a worker's traceback before our one message.
+            warnings.filterwarnings("ignore", r"(?s).*(Received the following error|EnvError: |Raising the last exc)")
+            # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
+            context = "fork" if sys.platform == "linux" else None
+            envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, context=context)
+            on_failure.callback(close_envs, envs)
+        else:
+            makers = [lambda make=make: on_failure.enter_context(make()) for make in makers]
+            envs = gym.vector.SyncVectorEnv(makers, copy=False)
         envs.reset(seed=seeds)  # type: ignore[arg-type]
-    except BaseException:
-        close_envs(envs)
-        raise
+        on_failure.pop_all()
     return envs
 
 
@@ -1256,16 +1274,18 @@ def make_atari(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEn
 
     spec = env_spec(args)
     registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
-    registered = {key: x for key, x in registered.items() if x is not None and (key, x) != ("frameskip", 1)}
+    implied = ("frameskip", 1), ("obs_type", "rgb"), ("obs_type", "grayscale"), ("render_mode", "rgb_array")
+    registered = {key: x for key, x in registered.items() if x is not None and (key, x) not in implied}
     if not isinstance(registered.get("frameskip", 4), int):
         raise UsageError(f"{args.env_id} skips frames at random: use an ALE/...-v5 or NoFrameskip-v4 id")
     if args.old_spaces:
         registered = {key: registered[key] for key in ("game", "repeat_action_probability")}
     known = {*inspect.signature(AtariVectorEnv).parameters, "max_episode_steps"} - BACK_END_OPTIONS
-    odd = [key for key, x in registered.items() if key not in known and (key, x) != ("obs_type", "rgb")]
-    if odd := odd + [wrapper.name for wrapper in spec.additional_wrappers if not args.old_spaces]:
+    if odd := sorted(registered.keys() - known) + [
+        wrapper.name for wrapper in spec.additional_wrappers if not args.old_spaces
+    ]:
         raise UsageError(f"{args.env_id} is registered with {odd[0]}, which ALE's vector environment lacks: remove it")
-    kwargs = {key: x for key, x in registered.items() if key in known} | dict(reward_clipping=False) | kwargs
+    kwargs = registered | dict(reward_clipping=False) | kwargs
     if "max_episode_steps" in kwargs:
         kwargs["max_num_frames_per_episode"] = kwargs.pop("max_episode_steps") * kwargs.get("frameskip", 4)
     envs = AtariVectorEnv(num_envs=len(seeds), num_threads=min(len(seeds), thread_share(args)), **kwargs)
@@ -1485,8 +1505,12 @@ def catch_signals(cleanup: ExitStack, saves: list[Callable[[], None]]) -> None:
             number = next((byte[0] for byte in iter(partial(receiver.recv, 1), b"") if byte[0] in numbers), 0)
         while number and not is_over.wait(8 if ranks.rank else 5):  # rank 0 saves before the others go
             if ENV_CALLS or ranks.size > 1:  # another rank's hang holds this one in a collective
-                for stop in *saves, *(worker.kill for worker in multiprocessing.active_children()):
-                    stop()
+                for save in saves:
+                    save()
+                if number == signal.SIGINT and __name__ != "__main__":  # spare a notebook; a second Ctrl-C stops
+                    return
+                for worker in multiprocessing.active_children():
+                    worker.kill()
                 os._exit(128 + number)
 
     if threading.current_thread() is not threading.main_thread():  # only it may set handlers
@@ -1564,7 +1588,8 @@ class Checkpoint:
 
 
 def stored_flags(args: Args) -> dict[str, Any]:
-    return {name: plain(getattr(args, name)) for name in args.__dataclass_fields__ if name != "eval_only"}
+    names = [name for name in args.__dataclass_fields__ if name not in ("eval_only", "_given")]
+    return {name: plain(getattr(args, name)) for name in names}
 
 
 def optimizer_states(stored: dict[str, Any]) -> list[dict[str, Any]]:
@@ -2109,7 +2134,7 @@ def for_callers(method: Callable[[Args], dict[str, Any]]) -> Any:
     return wrapped
 
 
-note_unset_flags(Args)
+note_given_flags(Args)
 train = for_callers(train)
 
 

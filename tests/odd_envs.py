@@ -21,6 +21,7 @@ MISFITS = {  # a space, and an observation that does not fit it
     "none": (spaces.Box(-1, 1, ()), None),
     "multi-discrete": (spaces.MultiDiscrete([5, 2]), np.array([1, 3])),
     "multi-binary": (spaces.MultiBinary(2), np.int8([0, 2])),
+    "wraps round": (spaces.MultiBinary(2), np.array([0, 256])),
     "key": (spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2)), {"a": 0}),
     "nested": (spaces.Tuple([spaces.Discrete(2), spaces.Dict(x=spaces.Box(-1, 1, (2,)))]), (0, {"x": np.zeros(3)})),
 }

@@ -61,13 +61,19 @@ WAYS = {
     "from vars": lambda Args, **flags: Args(**vars(Args(**flags))),
     "from a dict": lambda Args, **flags: Args(**asdict(Args(**flags))),
     "named, then replaced": lambda Args, **flags: replace(Args(preset="continuous"), **flags),
+    "replaced, then named": lambda Args, **flags: replace(Args(**flags), preset="continuous"),
+    "pickled, then replaced": lambda Args, **flags: replace(pickle.loads(pickle.dumps(Args())), **flags),
+    "copied, then assigned": lambda Args, **flags: assigned(copy.deepcopy(Args(seed=9)), **flags),
+    "subclassed": lambda Args, **flags: make_dataclass("Mine", [], bases=(Args,))(**flags),
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_every_way_to_make_args_keeps_what_was_given(script, way):
-    expected = script.module.parse_args("--env-id Pendulum-v1 --gamma 0.999 --seed 3".split())
-    assert script.module.resolve(WAYS[way](script.module.Args, env_id="Pendulum-v1", gamma=0.999, seed=3)) == expected
+    """All but the id and the seed are the class's defaults, which the preset would change."""
+    expected = script.module.parse_args("--env-id Pendulum-v1 --gamma 0.999 --update-epochs 4 --seed 3".split())
+    args = WAYS[way](script.module.Args, env_id="Pendulum-v1", update_epochs=4, gamma=0.999, seed=3)
+    assert script.module.stored_flags(script.module.resolve(args)) == script.module.stored_flags(expected)
     assert script.module.resolve(replace(expected, seed=3)) == expected
 
 
@@ -88,8 +94,15 @@ def test_args_continue_a_run_with_its_stored_flags(script):
 
 def test_paths_and_numpy_numbers(script):
     kwargs = {"seed_file": Path("seeds"), "max_episode_steps": np.int64(5)}
-    flags = dict(learning_rate=np.float64(1e-3), gamma=np.float32(0.5), num_envs=np.int64(4), norm_obs=np.False_)
+    flags = dict(
+        learning_rate=np.float64(1e-3),
+        gamma=np.float32(0.5),
+        num_envs=np.int64(4),
+        lstm_size=np.float64(2),
+        norm_obs=np.False_,
+    )
     args = script.module.Args(np.str_("probes:Ranked-v0"), kwargs, run_dir=Path("run"), **flags, **SHORT)
+    assert script.module.resolve(args).env_kwargs["seed_file"] == Path("seeds")
     script.module.train(args)
     assert script.module.train(assigned(args, total_timesteps=np.int64(40)))["global_step"] == 48
     stored = Folder("run").checkpoint()["args"]

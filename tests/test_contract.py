@@ -1,8 +1,11 @@
 """Environments that break their contract get one message, and those that keep it in an unusual way train."""
 
 import signal
+from contextlib import nullcontext
+from fractions import Fraction
 
 import numpy as np
+import probes
 import pytest
 from harness import Folder, plumbing, refused, wait_until
 from test_resume import no_process_is_left
@@ -17,10 +20,11 @@ MESSAGES = {
     "none": "object values as its observation (obs)",
     "multi-discrete": "3 as its observation (obs), but its space is MultiDiscrete([5 2])",
     "multi-binary": "2 as its observation (obs), but its space is MultiBinary(2)",
+    "wraps round": "256 as its observation (obs), but its space is MultiBinary(2)",
     "key": "nothing that is an array as its observation (obs/b)",
     "nested": "shape (3,) as its observation (obs/1/x)",
-    "reward": "3) as its reward, which must be one number",
-    "no reward": "None as its reward",
+    "reward": "as its reward, which must be one number",
+    "no reward": "NaN or infinite reward",
     "terminated": "as its terminated",
     "exit": "the environment called sys.exit(0)",
     "nan": "NaN or infinite reward",
@@ -41,7 +45,7 @@ def test_a_misfit_is_named_and_the_checkpoint_stands(script, fault, kind):
     args = script.args(back_end(kind, "Misfit"), "--checkpoint-interval 0 --run-dir run", {"fault": fault})
     with pytest.raises((script.module.EnvError, FloatingPointError)) as caught:
         script.module.train(args)
-    assert MESSAGES[fault] in str(caught.value).replace("(3,) as its reward", "3) as its reward")
+    assert MESSAGES[fault] in str(caught.value)
     assert Folder("run").step() == 64 and not Folder("run").path.joinpath("summary.json").exists()
 
 
@@ -118,3 +122,25 @@ def test_a_signal_ends_a_step_that_never_returns(script, where, kind, number):
     assert job.wait(10) == 128 + number and "To continue" in job.output
     assert Folder("run").step() == 64 == Folder("run").chart("charts/SPS")[-1, 0] and no_process_is_left(job)
     assert np.isfinite(Folder("run").chart("losses/value_loss")).all()
+
+
+def test_a_refusal_leaves_no_simulator_open(script):
+    with pytest.raises(script.module.UsageError, match="--num-envs 1"):
+        script.module.train(script.args("--env-id odd_envs:Simulator-v0"))
+    assert script.module.train(script.args("--env-id odd_envs:Simulator-v0 --num-envs 1"))["global_step"] >= 96
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("reset", np.ones(1, np.float32), "reset must return 2 things"),
+        ("step", (np.ones(1, np.float32), 0.0, False, {}), "step must return 5 things"),
+        ("step", (np.ones(1, np.float32), [1.0, [2, 3]], False, False, {}), "as its reward"),
+        ("step", (np.ones(1, np.float32), Fraction(3, 2), 1, None, {}), None),
+    ],
+)
+def test_results_of_other_forms(script, monkeypatch, method, result, message):
+    monkeypatch.setattr(probes.Bandit, method, lambda *arguments, **options: result)
+    errors = script.module.EnvError, script.module.UsageError
+    with pytest.raises(errors, match=message) if message else nullcontext():
+        assert script.module.train(script.args("--env-id probes:Bandit-v0"))["train_return"] == 1.5

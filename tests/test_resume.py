@@ -74,7 +74,7 @@ def test_only_free_flags_may_change(script):
         capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile
         backend dist_timeout n_aux_grad_accum""".split()
     args = script.module.Args()
-    for name in vars(args):
+    for name in vars(args).keys() - {"_given"}:
         stored = {"args": {name: "another"}, "progress": {"script": "none.py"}}
         with nullcontext() if name in free else pytest.raises(script.module.UsageError, match="another experiment"):
             script.module.check_same_experiment(args, stored)
@@ -241,6 +241,7 @@ def test_a_broken_worker_leaves_a_checkpoint_and_no_process(script, fault):
     flags = "--env-id probes:Faulty-v0 --vectorization async --checkpoint-interval 0 --run-dir run"
     job = script.run(script.small(), flags, {"fault": fault, "at": 20}, code=1)
     assert fault == "death" or job.output.strip().endswith("ZeroDivisionError: a bug in the environment")
+    assert fault == "exception" or "Error: an environment's worker process has ended" in job.output
     assert Folder("run").step() == 64 and no_process_is_left(job)
 
 

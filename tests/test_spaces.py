@@ -215,3 +215,30 @@ def test_atari_in_colour_gets_a_cnn(script):
 def test_ids_resolve_as_their_libraries_do(script, env_id, preset):
     args = script.args("--total-timesteps 1 --num-steps 1 --hidden-size 4 --env-id", env_id)
     assert args.preset == preset and script.module.train(args)["global_step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("bound", "encoder", "kind"),
+    [(1, "auto", "nature"), (1, "mlp", "mlp"), (np.inf, "auto", "mlp"), (1e4, "small", "small")],
+)
+def test_a_table_keeps_statistics_for_each_entry(script, bound, encoder, kind):
+    encoder = script.module.Encoder(gym.spaces.Box(-bound, bound, (40, 40)), script.module.Args(encoder=encoder))
+    assert encoder.kinds == {kind} and (kind != "mlp" or encoder.parts["obs"].mean.shape == (1600,))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "expected"),
+    [
+        (5, np.inf, np.float64, [5, 5, 6, 7]),
+        (5, np.inf, np.int16, [5, 5, 6, 7]),
+        (5, np.finfo(np.float32).max, np.float32, [5, 5, 6, 7]),
+        (-np.inf, np.inf, np.float16, [-9, -1, 0, 1]),
+        (-np.inf, -5, np.int64, [-15, -7, -6, -5]),
+        (-1000, np.inf, np.float32, [-9, -1, 0, 1]),
+        (0, 10**10, np.int64, [0, 0, 5 * 10**9, 10**10]),
+        (2**62 + 1, 2**62 + 1, np.int64, [2**62 + 1] * 4),
+    ],
+)
+def test_where_actions_land_in_a_box(script, low, high, dtype, expected):
+    actions = script.module.Actions(gym.spaces.Box(low, high, (), dtype), script.module.Args())
+    assert actions.to_env(torch.tensor([[-9.0], [-1], [0], [1]])).tolist() == expected
