@@ -166,7 +166,8 @@ def fix_the_noise():
 def test_with_the_same_noise_it_learns_what_the_release_did(name, lstm_size):
     (path,) = (STORED / name).glob("*.py")
     released, script = Script(path), Script(ROOT / path.name)
-    flags = script.small(), f"--env-id probes:Random-v0 --lstm-size {lstm_size} --norm-adv", {"action": "box"}
+    kwargs = {"action": "box", "max_episode_steps": 5}  # so that episodes end in both ways
+    flags = script.small(), f"--env-id probes:Random-v0 --lstm-size {lstm_size} --norm-adv", kwargs
     start = released.train(*flags, "--total-timesteps 1")
     old, new = (
         each.train(*flags, "--total-timesteps 200 --init-from", start.path, prepare=fix_the_noise)
