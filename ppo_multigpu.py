@@ -583,8 +583,9 @@ def join_ranks(args: Args) -> Args:
         odd = [name for name in first if name not in ("num_threads", "_given") and first[name] != vars(args).get(name)]
         if odd and ranks.rank > 0:
             raise UsageError(f"ranks 0 and {ranks.rank} differ in --{odd[0].replace('_', '-')}: give the same flags")
-        if any(has_gpu) and not gpus:
-            raise UsageError(f"rank {has_gpu.index(True)} has a GPU and rank {ranks.rank} has none: use --no-cuda")
+        if any(has_gpu) and not all(has_gpu):
+            yes, no = has_gpu.index(True), has_gpu.index(False)
+            raise UsageError(f"rank {yes} has a GPU and rank {no} has none: use --no-cuda")
         if backend == "nccl" and gpus < ranks.local_size and dist.is_initialized():
             raise UsageError(f"NCCL needs a GPU for each rank, and there are {gpus}: use fewer, or --backend gloo")
         if gpus:
@@ -1021,9 +1022,11 @@ class Statistics(nn.Module):
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
         by_rank = self.moments.new_zeros(ranks.size, *self.moments.shape)
-        for chunk in filter(len, x.reshape(-1, len(self.mean)).split(2**14)):  # all in float64 could be huge
-            variance, mean = torch.var_mean(chunk := chunk.double(), 0, correction=0)
-            moments = torch.stack([torch.full_like(mean, len(chunk)), mean, variance, chunk.abs().amax(0)])
+        rows = x.reshape(-1, len(self.mean))
+        for chunk in filter(len, rows.split(1 + 2**20 // len(self.mean))):  # all in float64 could be huge
+            first = chunk[0].double()  # taken off first, or a large offset costs the variance its digits
+            variance, mean = torch.var_mean(chunk - first, 0, correction=0)
+            moments = torch.stack([torch.full_like(mean, len(chunk)), first + mean, variance, chunk.abs().amax(0)])
             by_rank[ranks.rank] = merge_moments(by_rank[ranks.rank], moments)
         _, mean, variance, _ = self.moments.copy_(reduce(merge_moments, [self.moments, *ranks.sum(by_rank)]))
         self.mean[:], self.std[:] = mean, torch.where(variance == 0, 1, variance.sqrt())
@@ -1556,7 +1559,7 @@ def take_gpu(index: int | None) -> torch.device:
     try:
         torch.cuda.set_device(torch.cuda.current_device() if index is None else index)
         (torch.ones(1, device="cuda") + 1).item()
-    except (RuntimeError, AssertionError) as error:
+    except Exception as error:  # its type depends on the build of torch
         raise UsageError(f"the GPU cannot be used ({error}): check its driver, or use --no-cuda") from error
     return torch.device("cuda")
 
@@ -1674,11 +1677,13 @@ def catch_signals(cleanup: ExitStack, saves: list[Callable[[], None]]) -> None:
         cleanup.callback(signal.signal, number, signal.signal(number, note))
     (receiver, sender), is_over = socket.socketpair(), threading.Event()
     cleanup.enter_context(sender).setblocking(False)
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    cleanup.callback(watcher.join)  # it holds tensors, and freeing one while Python exits aborts the process
+    cleanup.callback(sender.shutdown, socket.SHUT_WR)
     cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno()))
     cleanup.callback(is_over.set)
     if hasattr(os, "register_at_fork"):  # a child's signals are not ours
         os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
-    threading.Thread(target=watch, daemon=True).start()
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------

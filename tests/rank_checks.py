@@ -30,19 +30,20 @@ def assert_equal_on_all_ranks(agent):
 
 def check_the_gradient_is_that_of_the_joined_batch(lstm_size, obs, action):
     agent, batch, args = own_share(f"--lstm-size {lstm_size}", {"obs": obs, "action": action})
-    args.max_grad_norm = 0
+    args.max_grad_norm, counts = 0, []
     for part in multi.minibatches(batch, args):
         parts = ranks.gather(dict(part))
         part["advantage"] = multi.standardize(part["advantage"], part["valid"])
         multi.gradient_step(multi.ppo_loss, agent, torch.optim.SGD(agent.parameters(), 0), part, args)
 
-        assert len({int(each["valid"].sum()) for each in parts}) > 1
+        counts.append({int(each["valid"].sum()) for each in parts})
         raw = torch.cat([each["advantage"][each["valid"]] for each in parts])
         parts = [each | {"advantage": (each["advantage"] - raw.mean()) / raw.std(correction=0)} for each in parts]
         joined = torch.cat([ppo.ppo_loss(agent, each, args)[0][each["valid"]] for each in parts])
         expected = gradient(joined.mean(), agent)
         actual = torch.cat([p.grad.flatten() for p in agent.parameters()])
         assert (actual - expected).norm() < 1e-5 * expected.norm()
+    assert max(map(len, counts)) > 1, "the ranks' shares are always equal, so their weights go untested"
 
 
 def check_a_kl_stop_on_one_rank_stops_all():

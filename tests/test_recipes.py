@@ -36,8 +36,8 @@ def patched(title, *changes):
 def stop_at(step):
     """SIGTERM as that step is charted, so that the stop repeats exactly."""
 
-    def add_summary(writer, summary, global_step=None):
-        real(writer, summary, global_step)
+    def add_summary(writer, summary, global_step=None, walltime=None):
+        real(writer, summary, global_step, walltime)
         if global_step >= step:
             signal.raise_signal(signal.SIGTERM)
 
