@@ -21,7 +21,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -43,7 +43,7 @@ class Args:
 
     env_id: str = "CartPole-v1"  # a Gymnasium id, module:Id, or an EnvPool id
     env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
-    preset: Literal["discrete", "continuous", "atari", "procgen"] | None = None  # None: by environment
+    preset: Literal["discrete", "continuous", "atari", "procgen", "robot"] | None = None  # None: by environment
     vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # auto: native, else sync
     seed: int = 1  # the root of every random stream
     total_timesteps: Free[Steps] = 200_000  # transitions to train on, over all environments
@@ -91,6 +91,12 @@ class Args:
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
     compile: Free[bool] = False  # torch.compile the loss
 
+    mlp_layers: tuple[Count, ...] = ()  # the widths of the actor's and the critic's layers; none: two of --hidden-size
+    activation: Literal["tanh", "relu", "elu"] = "tanh"  # in those layers
+    critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
+    adaptive_kl: float | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
+    log_info: Free[tuple[str, ...]] = ()  # numbers from `info` to chart; a/b is nested, and a dictionary gives all
+
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
 
@@ -110,6 +116,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_timesteps=25_000_000, num_envs=64, num_steps=256, learning_rate=5e-4, gamma=0.999, gae_lambda=0.95,
         num_minibatches=8, update_epochs=3, clip_vloss=True, ent_coef=0.01, anneal_lr=False,
         norm_obs=False, encoder="impala",
+    ),
+    "robot": dict(
+        total_timesteps=150_000_000, num_envs=4096, num_steps=24, learning_rate=1e-3, gamma=0.99, gae_lambda=0.95,
+        num_minibatches=4, update_epochs=5, adaptive_kl=0.01, clip_vloss=True, ent_coef=0.01, vf_coef=1.0,
+        max_grad_norm=1.0, mlp_layers=(512, 256, 128), activation="elu", init_log_std=0.0,
     ),
 }  # fmt: skip
 
@@ -146,21 +157,25 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
         super().__init__()
         self.encoder = Encoder(observation_space, args)
+        self.critic_encoder = Encoder(observation_space, args, privileged=True)
         self.actions = Actions(action_space, args)
         self.head = GaussianHead(self.actions, args) if self.actions.is_box else CategoricalHead(self.actions)
         self.memory = Memory(self.encoder.size + self.actions.size, args.lstm_size) if args.lstm_size else None
 
         inputs = args.lstm_size or self.encoder.size
-        hidden = [args.hidden_size or 64] * 2 if self.encoder.has_vectors else []  # a CNN is deep enough
+        depth = 2 if self.encoder.has_vectors or args.critic_obs else 0  # a CNN is deep enough
+        hidden = args.mlp_layers or [args.hidden_size or 64] * depth
         widths = [inputs, *hidden]
-        self.actor = make_mlp(widths)
-        self.critic = make_mlp(widths)
+        self.actor = make_mlp(widths, args.activation)
+        self.critic = make_mlp([inputs + self.critic_encoder.size, *hidden], args.activation)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
         self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
-    def values(self, features: Tensor) -> Data:
+    def values(self, features: Tensor, obs: Data) -> Data:
         """The critic's outputs by name, from the features that `forward` gives. The rollout records each."""
+        if self.critic_encoder.size:  # --critic-obs joins only here, so that it cannot reach the actor or the memory
+            features = torch.cat([features, self.critic_encoder(obs)], -1)
         return {"value": self.value_layer(self.critic(features)).squeeze(-1)}
 
     def forward(self, step: Data) -> tuple[Policy, Tensor, Data]:
@@ -175,10 +190,10 @@ class Agent(nn.Module):
         return self.memory.initial_state(num_envs) if self.memory else {}
 
 
-def make_mlp(widths: list[int]) -> nn.Sequential:
-    layers = nn.Sequential()
+def make_mlp(widths: list[int], activation: str) -> nn.Sequential:
+    layers, Activation = nn.Sequential(), {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[activation]
     for inputs, outputs in itertools.pairwise(widths):
-        layers.extend([init(nn.Linear(inputs, outputs)), nn.Tanh()])
+        layers.extend([init(nn.Linear(inputs, outputs)), Activation()])
     return layers
 
 
@@ -290,20 +305,21 @@ Policy = Categorical | Gaussian  # or any of torch.distributions
 
 # ---- Rollout ---------------------------------------------------------------------------------------------------------
 #
-# The step that ends an episode leads to its true final observation, and the step after it only resets the
-# environment. Reset steps stay in the tensors, with `valid` false, and get no weight anywhere.
+# After an episode, most environments spend a step on resetting. It stays in the tensors, with `valid` false, and
+# gets no weight anywhere. Batched simulators reset at once, so their final observations have no row of their own.
 #
-#   obs          last    final    first of the next episode
-#   terminated   True    False    False                       (or truncated, at a time limit)
-#   valid        True    False    True
-#   start        False   False    True
+#                a step to reset             at once
+#   obs          last    final    first      last    first
+#   terminated   True    False    False      True    False      (or truncated, at a time limit)
+#   valid        True    False    True       True    True
+#   start        False   False    True       False   True
 
 
 def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data, Data]:
     """Act for T steps. Returns the rollout, and the state to go on from.
 
-    [T + 1, N, ...]  obs, start, last_action, state, value; the last row is to bootstrap from
-    [T, N, ...]      action, log_prob, reward, terminated, truncated, valid
+    [T + 1, N, ...]  obs, start, last_action, state, value
+    [T, N, ...]      action, log_prob, reward, terminated, truncated, valid, next (see `look_ahead`)
 
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
     With --norm-obs, a part that float32 cannot hold stays float64 until the encoder has standardised it.
@@ -319,8 +335,21 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data
         last_step: Data = envs.observe() | {"state": state}
         _, last_step["features"], _ = agent(last_step)
     rollout = stack([*steps, last_step])
-    values = agent.values(rollout.pop("features"))  # acting needs no values, so the critic sees all steps at once
-    return rollout | tree_map(Tensor.detach, values), state
+    with torch.no_grad():  # acting needs no values, so the critic sees all steps at once
+        values = agent.values(rollout.pop("features"), rollout["obs"])
+        return rollout | values | {"next": look_ahead(agent, rollout, values)}, state
+
+
+def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
+    """What each step led to [T, N, ...]: its obs, and the values to bootstrap from. Mostly that is the next row."""
+    ahead = tree_map(lambda x: x[1:], {key: rollout[key] for key in ("obs", "last_action", "state")} | values)
+    ahead |= rollout.get("next", {})  # where environments reset at once, `envs.step` gives the true obs
+    cut = (rollout["truncated"] & rollout["start"][1:]).nonzero(as_tuple=True)  # time limits whose final obs has no row
+    if len(cut[0]):
+        final: Data = tree_map(lambda x: x[cut], ahead) | {"start": torch.zeros_like(cut[0], dtype=torch.bool)}
+        _, features, _ = agent(final)
+        ahead |= {name: ahead[name].index_put(cut, x) for name, x in agent.values(features, final["obs"]).items()}
+    return ahead
 
 
 def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
@@ -353,12 +382,12 @@ class RewardScaler(nn.Module):
 
 
 def compute_gae(
-    rewards: Tensor, values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, gae_lambda: float
+    rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, truncated: Tensor, args: Args
 ) -> Tensor:
-    """Generalised advantage estimates [T, N]. `values` is [T + 1, N]; the other tensors are [T, N]."""
+    """Generalised advantage estimates. Every tensor is [T, N]."""
     # A time limit is not the end of the task, so only termination stops the bootstrap.
-    td_errors = rewards + gamma * values[1:] * ~terminated - values[:-1]
-    decays = gamma * gae_lambda * ~(terminated | truncated)
+    td_errors = rewards + args.gamma * next_values * ~terminated - values
+    decays = args.gamma * args.gae_lambda * ~(terminated | truncated)
     advantage, advantages = torch.zeros_like(values[0]), []
     for td_error, decay in zip(reversed(td_errors), reversed(decays), strict=True):
         advantage = td_error + decay * advantage
@@ -369,8 +398,9 @@ def compute_gae(
 def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
     """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
     batch = tree_map(lambda x: x[: len(rewards)], rollout)
+    ahead = batch.pop("next")  # no loss reads it, so no minibatch need copy it
     batch["advantage"] = compute_gae(
-        rewards, rollout["value"], rollout["terminated"], rollout["truncated"], args.gamma, args.gae_lambda
+        rewards, batch["value"], ahead["value"], batch["terminated"], batch["truncated"], args
     )
     batch["return"] = batch["value"] + batch["advantage"]
     return batch
@@ -399,7 +429,9 @@ def standardize(x: Tensor, valid: Tensor) -> Tensor:
 def ppo_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
     """The loss of each step, and other numbers of each to chart. `gradient_step` averages over the valid ones."""
     policy, features, _ = agent(batch)
-    value = agent.values(features)["value"]  # batch["value"] and batch["log_prob"] are the rollout's old ones
+    value = agent.values(features, batch["obs"])[
+        "value"
+    ]  # batch["value"] and batch["log_prob"] are the rollout's old ones
 
     # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
     log_ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]) * batch["valid"]
@@ -451,8 +483,18 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Ar
     return mean_losses(history)
 
 
+def adapt_rate(rate: float, kl: float, target: float) -> float:
+    """The next learning rate under --adaptive-kl, by rsl_rl's factors and bounds."""
+    if kl > 2 * target:
+        return min(rate, max(rate / 1.5, 1e-5))
+    if kl < target / 2:
+        return max(rate, min(rate * 1.5, 1e-2))
+    return rate
+
+
 def train(args: Args) -> dict[str, Any]:
     """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
+    args = replace(args, anneal_lr=False) if args.adaptive_kl else args
     agent = make_agent(args)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     checkpoint = Checkpoint(args, agent, optimizer=optimizer)  # whatever is named here is restored, and later saved
@@ -460,12 +502,12 @@ def train(args: Args) -> dict[str, Any]:
         return evaluate(checkpoint)
 
     with start_run(checkpoint) as run:
-        state = agent.initial_state(run.envs.num_envs)
+        state, settings = agent.initial_state(run.envs.num_envs), optimizer.param_groups[0]
         while run.global_step < args.total_timesteps:
             remaining = 1 - run.global_step / args.total_timesteps
-            learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            metrics: dict[str, Any] = {"charts/learning_rate": learning_rate}
+            if args.anneal_lr:
+                settings["lr"] = args.learning_rate * remaining
+            metrics: dict[str, Any] = {"charts/learning_rate": settings["lr"]}
 
             with run.timed("time/rollout"):
                 rollout, state = collect(agent, run.envs, state, args.num_steps)
@@ -475,6 +517,8 @@ def train(args: Args) -> dict[str, Any]:
                 metrics |= update(agent, optimizer, batch, args)
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
 
+            if args.adaptive_kl and "losses/approx_kl" in metrics:
+                settings["lr"] = adapt_rate(settings["lr"], metrics["losses/approx_kl"], args.adaptive_kl)
             metrics |= value_metrics(batch)
             run.warn(diagnose(agent, metrics, args))
             run.record(rollout, metrics)
@@ -491,7 +535,8 @@ def train(args: Args) -> dict[str, Any]:
 #           stack(steps)                   each entry along a new first axis, over the steps that have it
 # Layers    init(layer, gain)              orthogonal weights and zero biases
 #           Encoder(space, args)           step["obs"] -> [..., .size]: images through a CNN (.has_cnn; IMPALA's has
-#                                          Residual blocks), the rest flattened (.has_vectors); with Normalizers
+#                                          Residual blocks), the rest flattened (.has_vectors); with Normalizers.
+#                                          It leaves out --critic-obs; with `privileged=True` it takes those alone
 #           Actions(space, args)           .is_box, or the .counts of options; .features(action) is [..., .size]
 #           replay_lstm(cell, ...)         an LSTMCell's outputs over a sequence, its state zeroed at each start
 #           Statistics(size)               the .mean, .std and .peak size of all that you have given to .observe(x)
@@ -526,6 +571,7 @@ import itertools
 import json
 import math
 import multiprocessing
+import operator
 import os
 import random
 import re
@@ -543,20 +589,21 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import astuple, dataclass, replace
-from functools import cache, partial, reduce, wraps
+from functools import cache, lru_cache, partial, reduce, wraps
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import filelock
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -653,6 +700,8 @@ def default_args(args: Args) -> Args:
         if (preset := args.preset or choose_preset(args)) not in PRESETS:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     defaults = PRESETS[preset] | {"preset": preset}
+    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
+        defaults.pop("mlp_layers", None)
     return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 
@@ -685,6 +734,8 @@ def resolve(args: Args) -> Args:
             raise UsageError(f"--{name.replace('_', '-')} is refused: {error}") from None
         if isinstance(values[name], float) and int in (flag_types().get(name), *flag_marks(name)) and value % 1 == 0:
             values[name] = int(value)
+        if any(get_origin(hint) is tuple for hint in (flag_types().get(name), *flag_marks(name))):
+            values[name] = tuple(values[name]) if isinstance(values[name], list | tuple) else (values[name],)
     if isinstance(args.env_kwargs, dict):  # the environment gets its paths and arrays as they are
         values["env_kwargs"] = {key: x.item() if isinstance(x, np.generic) else x for key, x in args.env_kwargs.items()}
     defaults, unchanged = default_args(replace(args, **values)), stored_flags(Args())
@@ -701,9 +752,10 @@ def choose_preset(args: Args) -> str:
 def check_ranges(args: Args) -> None:
     for name, value in vars(args).items():
         low, high = astuple(next((mark for mark in flag_marks(name) if isinstance(mark, Range)), Range()))
-        if isinstance(value, int | float) and not (low <= value <= high and value < math.inf):
-            allowed = f"finite and {low} or more" if high == math.inf else f"from {low} to {high}"
-            raise UsageError(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
+        for x in value if isinstance(value, tuple) else [value]:
+            if isinstance(x, int | float) and not (low <= x <= high and x < math.inf):
+                allowed = f"finite and {low} or more" if high == math.inf else f"from {low} to {high}"
+                raise UsageError(f"--{name.replace('_', '-')} must be {allowed}, not {x}")
 
 
 # ---- Dictionaries of tensors -----------------------------------------------------------------------------------------
@@ -766,13 +818,13 @@ def init(layer: Layer, gain: float = 2**0.5) -> Layer:
 class Encoder(nn.Module):
     """Encodes each part of an observation and joins the results into one vector."""
 
-    def __init__(self, space: Space, args: Args) -> None:
+    def __init__(self, space: Space, args: Args, privileged: bool = False) -> None:
         super().__init__()
         parts = observed_parts(space, args)
         if args.encoder not in ("auto", "mlp") and not any(part.is_image for part in parts):
             raise UsageError(f"--encoder {args.encoder} needs an image, and {space} has none: use --encoder auto")
         self.parts, self.size, self.kinds = nn.ModuleDict(), 0, set[str]()
-        for part in parts:
+        for part in (part for part in parts if part.is_privileged == privileged):
             if part.is_image:
                 self.parts[part.key] = image = ImageEncoder(part, args)
                 size, kind = image.size, image.kind
@@ -781,7 +833,7 @@ class Encoder(nn.Module):
             self.size += size
             self.kinds.add(kind)
         self.has_vectors: bool = "mlp" in self.kinds
-        self.has_cnn: bool = self.kinds != {"mlp"}
+        self.has_cnn: bool = bool(self.kinds - {"mlp"})
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
         encoded = [part(obs[key]) for key, part in self.parts.items()]
@@ -912,81 +964,212 @@ def update_normalizers(agent: Agent, batch: dict[str, Any]) -> None:
         with ExitStack() as hooks:
             for normalizer in waiting:
                 hooks.enter_context(normalizer.register_forward_pre_hook(observe))
-            agent.values(agent(batch)[1])
+            agent.values(agent(batch)[1], batch["obs"])
 
 
 # ---- Environments ----------------------------------------------------------------------------------------------------
 
 
-class Episode(NamedTuple):
-    step: int  # its last row in the rollout; once recorded, the global step
-    score: float  # the raw return
-    length: int
-    success: float  # info["is_success"], or NaN
+Array = Any  # of the back end's kind
+
+
+class Arrays(NamedTuple):
+    """A back end's kind of array: NumPy's or, given a device, tensors there. `xp` has what the two libraries share."""
+
+    device: torch.device | None = None
+
+    @property
+    def xp(self) -> Any:
+        return np if self.device is None else torch
+
+    def copy(self, x: Any, dtype: Any) -> Array:
+        """Of an array of any kind. Always a copy, as back ends refill theirs."""
+        if self.device is None:
+            return np.array(x.numpy(force=True) if isinstance(x, Tensor) else x, dtype, order="C")
+        x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x, dtype))
+        dtype = getattr(torch, np.dtype(dtype).name)
+        return x.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def full(self, count: int, value: float, dtype: type) -> Array:
+        return self.xp.full((count,), value, dtype=getattr(self.xp, np.dtype(dtype).name), device=self.device)
+
+    def rows(self, rows: Sequence[Array]) -> Array:
+        return np.array(rows) if self.device is None else torch.stack(list(rows))
+
+
+NUMPY = Arrays()
+
+
+class Episodes(NamedTuple):
+    """Those that have ended, as columns."""
+
+    step: np.ndarray  # the last row of each in the rollout; once recorded, the global step
+    env: np.ndarray
+    score: np.ndarray  # the raw return
+    length: np.ndarray
+    success: np.ndarray  # or NaN
 
 
 class Envs:
-    """Any back end's vector environment, as tensors on the agent's device. It keeps the episode records."""
+    """Any back end's vector environment, as tensors on the agent's device. It keeps the episode records.
+
+    Its own work is done in the back end's kind of array. With tensors no step reads a value, so none waits for a GPU.
+    """
 
     def __init__(self, vector: VectorEnv, args: Args, device: torch.device) -> None:
-        self.vector, self.args, self.num_envs = vector, args, vector.num_envs
-        self.parts = observed_parts(vector.single_observation_space, args)
-        self.actions = Actions(vector.single_action_space, args)
-        self.tensor: Callable = torch.from_numpy if device.type == "cpu" else partial(torch.as_tensor, device=device)
+        self.vector, self.args, self.device, self.num_envs = vector, args, device, vector.num_envs
+        self.is_same_step = getattr(vector, "metadata", {}).get("autoreset_mode") == AutoresetMode.SAME_STEP
+        self.info_keys, self.unseen, self.has_guessed = info_keys(args), set(args.log_info), False
 
     def reset(self) -> None:
-        obs, info = call_env(self.vector.reset)
-        self.obs = {part.key: self.tensor(part.read(obs, self.num_envs)) for part in self.parts}
-        self.start, self.ended = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
-        self.last_action, self.lives = self.tensor(self.actions.zeros(self.num_envs)), self.numbers(info, "lives", 0)
-        self.score, self.began = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
-        self.steps, self.taken, self.episodes = 0, 0, list[Episode]()
+        obs, info = reset_env(self.vector)
+        devices = [x.device for _, x in leaves(obs).values() if isinstance(x, Tensor)]
+        self.arrays = arrays = Arrays(*devices[:1])
+        self.parts = observed_parts(self.vector.single_observation_space, self.args, arrays)
+        self.actions = Actions(self.vector.single_action_space, self.args, arrays)
+        is_direct = arrays.device is None and self.device.type == "cpu"
+        self.tensor: Callable = torch.from_numpy if is_direct else partial(torch.as_tensor, device=self.device)
+
+        self.obs, self.last_action = self.read(obs), self.actions.zeros(self.num_envs).to(self.device)
+        self.never, self.missing = arrays.full(self.num_envs, False, bool), arrays.full(self.num_envs, math.nan, float)
+        self.start, self.is_resetting = ~self.never, self.never
+        self.score = self.length = arrays.full(self.num_envs, 0, float)
+        self.lives = self.read_info(info, self.never).get("lives", self.missing)
+        self.history, self.logged = list[tuple](), defaultdict[str, list](list)
 
     def observe(self) -> dict[str, Any]:
-        """What the agent acts on. Once an episode has ended, `obs` is its final observation, to bootstrap from."""
+        """What the agent acts on."""
         return {"obs": self.obs, "start": self.tensor(self.start), "last_action": self.last_action}
 
-    def step(self, action: Tensor) -> dict[str, Tensor]:
+    def step(self, action: Tensor) -> dict[str, Any]:
         obs, reward, terminated, truncated, info = call_env(self.vector.step, self.actions.to_env(action))
         check_signals()
-        self.obs = {part.key: self.tensor(part.read(obs, self.num_envs)) for part in self.parts}
-        reward = one_each("reward", reward, float, self.num_envs)
-        terminated = one_each("terminated", terminated, bool, self.num_envs)
-        truncated = one_each("truncated", truncated, bool, self.num_envs)
-        valid = ~self.ended  # the step after an episode's end only resets
-        self.start, self.ended, self.last_action = self.ended, terminated | truncated, action
-        self.count(reward, info)
+        arrays, before, self.obs, self.last_action = self.arrays, self.obs, self.read(obs), action
+        reward = one_each("reward", reward, float, self.num_envs, arrays)
+        terminated = one_each("terminated", terminated, bool, self.num_envs, arrays)
+        truncated = one_each("truncated", truncated, bool, self.num_envs, arrays)
+        valid, ended = ~self.is_resetting, terminated | truncated
+        numbers = self.read_info(info, ended)
+        guessed = truncated & ~terminated if self.is_same_step and info.get("final_obs") is None else self.never
+        self.count(reward, ended, guessed, numbers)
+        self.start, self.is_resetting = (ended, self.never) if self.is_same_step else (self.is_resetting, ended)
+
         if self.args.episodic_life:
-            lives = self.numbers(info, "lives", self.lives)
+            lives = self.filled(numbers.get("lives", self.missing), self.lives)
             terminated, self.lives = terminated | valid & (lives < self.lives), lives
-        outcome = dict(reward=reward.astype(np.float32), terminated=terminated, truncated=truncated, valid=valid)
+        outcome = dict(reward=arrays.copy(reward, np.float32), terminated=terminated, truncated=truncated, valid=valid)
         for key in INFO_KEYS:
-            outcome[key] = self.numbers(info, key, 0).astype(np.float32)
-        return {key: self.tensor(x) for key, x in outcome.items()}
+            outcome[key] = arrays.copy(self.filled(numbers.get(key, self.missing), 0), np.float32)
+        outcome = {key: self.tensor(x) for key, x in outcome.items()}
+        if self.is_same_step:
+            outcome["next"] = {"obs": self.read_final(info.get("final_obs"), obs, before, ended)}
+        return outcome
 
-    def numbers(self, info: dict[str, Any], key: str, missing: Any) -> np.ndarray:
-        """One for each environment, with `missing` for those that gave none."""
-        x = info.get(key, math.nan)
-        if not (isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.size == self.num_envs):
-            x = np.array([as_number(each) for each in x] if np.iterable(x) else as_number(x))
-        x = np.broadcast_to(x.ravel().astype(float), self.num_envs)
-        return np.where(info.get(f"_{key}", True) & ~np.isnan(x), x, missing)
+    def read(self, obs: Any) -> dict[str, Tensor]:
+        return {part.key: self.tensor(part.encode(part.find(obs, (self.num_envs,)))) for part in self.parts}
 
-    def count(self, reward: np.ndarray, info: dict[str, Any]) -> None:
-        self.score += reward
-        self.steps += 1
-        ended = self.ended.nonzero()[0].tolist()
-        successes = self.numbers(info, "is_success", math.nan) if ended and "is_success" in info else None
-        for i in ended:
-            row, length = self.steps - self.taken - 1, self.steps - self.began.item(i)
-            success = math.nan if successes is None else successes.item(i)
-            self.episodes.append(Episode(row, self.score.item(i), length, success))
-            self.score[i], self.began[i] = 0, self.steps + 1
+    def read_final(self, final: Any, obs: Any, before: dict[str, Tensor], ended: Array) -> dict[str, Tensor]:
+        """The observations that a step led to. Without final ones, those from before the step stand in."""
+        if final is None:
+            ended = self.tensor(ended)
+            return tree_map(lambda old, new: torch.where(for_rows(ended, new), old, new), before, self.obs)
+        return {part.key: self.tensor(part.encode(part.with_final(obs, final, ended))) for part in self.parts}
 
-    def take_episodes(self) -> list[Episode]:
-        """Those that have ended since the last call."""
-        episodes, self.episodes, self.taken = self.episodes, [], self.steps
-        return episodes
+    def read_info(self, info: dict[str, Any], ended: Array) -> dict[str, Array]:
+        """The entries that are used, each as a number for every environment; NaN for one that gave none."""
+        xp, numbers = self.arrays.xp, {}
+        for name, x, given in info_entries(info, self.info_keys):
+            x = self.read_numbers(x)
+            numbers[name] = x if given is None else xp.where(self.arrays.copy(given, bool), x, math.nan)
+        if isinstance(final := info.get("final_info"), Mapping):  # the rest may be about the next episode already
+            for name, x in self.read_info(dict(final), ended).items():
+                numbers[name] = xp.where(ended & ~xp.isnan(x), x, numbers.get(name, self.missing))
+        return numbers
+
+    def read_numbers(self, x: Any) -> Array:
+        if isinstance(x, list | tuple) or isinstance(x, np.ndarray) and x.dtype.kind not in "biuf":
+            x = np.array([as_number(each) for each in getattr(x, "flat", x)])
+        if not isinstance(x, np.ndarray | Tensor):
+            return self.arrays.full(self.num_envs, as_number(x), float)
+        if math.prod(x.shape) not in (1, self.num_envs):
+            return self.missing
+        return self.arrays.xp.broadcast_to(self.arrays.copy(x, float).reshape(-1), (self.num_envs,))
+
+    def filled(self, x: Array, default: Any) -> Array:
+        return self.arrays.xp.where(self.arrays.xp.isnan(x), default, x)
+
+    def count(self, reward: Array, ended: Array, guessed: Array, numbers: dict[str, Array]) -> None:
+        where = self.arrays.xp.where
+        self.score, self.length = where(self.start, reward, self.score + reward), where(self.start, 1, self.length + 1)
+        success = numbers.get("is_success", numbers.get("success", self.missing))
+        self.history.append((ended, guessed, self.score, self.length, success))
+        for name, x in numbers.items():
+            if is_within(name, self.args.log_info):
+                self.logged[name].append(x if self.is_same_step else where(self.is_resetting, math.nan, x))
+
+    def take_episodes(self) -> Episodes:
+        """Those that have ended since the last call, which was at least a step ago."""
+        tables = [NUMPY.copy(self.arrays.rows(rows), None) for rows in zip(*self.history, strict=True)]
+        self.history.clear()
+        ended, guessed, score, length, success = tables
+        self.has_guessed |= guessed.any()
+        return Episodes(*(at := ended.nonzero()), score[at], length[at].astype(int), success[at])  # type: ignore
+
+    def take_logged(self) -> dict[str, tuple[float, float]]:
+        """The sum and the count of each number for --log-info, since the last call."""
+        xp, sums = self.arrays.xp, {}
+        for name, rows in self.logged.items():
+            is_given = xp.isfinite(table := self.arrays.rows(rows))
+            if count := float(is_given.sum()):
+                sums[name] = float(xp.where(is_given, table, 0).sum()), count
+        self.logged.clear()
+        self.unseen = {key for key in self.unseen if not any(is_within(name, (key,)) for name in sums)}
+        return sums
+
+    def notices(self) -> Iterator[str]:
+        """For when an episode has ended, as some entries of `info` come only then."""
+        if self.has_guessed:
+            yield 'there is no info["final_obs"], so a time limit bootstraps from the last observation before it'
+        for key in sorted(self.unseen):
+            yield f"--log-info {key}: `info` has held no such number so far"
+
+    def check_finite(self, rollout: dict[str, Any], steps: Sequence[object]) -> None:
+        """`steps` names the rollout's rows."""
+        checked = []
+        for obs in [rollout["obs"], rollout["next"]["obs"]] if self.is_same_step else [rollout["obs"]]:
+            checked += [(part.describe_nan(), obs[part.key]) for part in self.parts if part.dtype.kind == "f"]
+        for what, x in [*checked, ("a NaN or infinite reward", rollout["reward"])]:
+            if not math.isfinite(x.sum()) and (rows := x.isfinite().logical_not().nonzero()[:, 0]).numel():
+                t = max(0, int(rows[0]) + len(rollout["reward"]) - len(x))  # observations have one more row in front
+                raise FloatingPointError(f"the environment gave {what} at step {steps[min(t, len(steps) - 1)]}")
+
+
+def for_rows(mask: Array, x: Array) -> Array:
+    return mask.reshape(-1, *[1] * (x.ndim - 1))
+
+
+def info_keys(args: Args) -> tuple[str, ...]:
+    return "is_success", "success", *["lives"] * args.episodic_life, *INFO_KEYS, *args.log_info
+
+
+def info_entries(info: Mapping, keys: tuple[str, ...], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Those within `keys`, by names such as a/b. Each comes with Gymnasium's mask of who gave it, or None."""
+    for key, x in info.items():
+        if is_near(name := f"{prefix}{key}", keys) and not (str(key).startswith("_") and key[1:] in info):
+            if isinstance(x, Mapping):
+                yield from info_entries(x, keys, f"{name}/")
+            elif is_within(name, keys):
+                yield name, x, info.get(f"_{key}")
+
+
+@lru_cache(4096)
+def is_within(name: str, keys: tuple[str, ...]) -> bool:
+    return any(f"{name}/".startswith(f"{key}/") for key in keys)
+
+
+@lru_cache(4096)
+def is_near(name: str, keys: tuple[str, ...]) -> bool:
+    return is_within(name, keys) or any(is_within(key, (name,)) for key in keys)
 
 
 def as_number(x: Any) -> float:
@@ -996,12 +1179,11 @@ def as_number(x: Any) -> float:
     return math.nan
 
 
-def one_each(name: str, x: Any, dtype: type, count: int) -> np.ndarray:
-    """A copy, as back ends refill their arrays."""
+def one_each(name: str, x: Any, dtype: type, count: int, arrays: Arrays = NUMPY) -> Array:
     try:
-        return np.array(x, dtype).reshape(count)
-    except (TypeError, ValueError):
-        what = f"shape {x.shape}" if hasattr(x, "shape") else textwrap.shorten(repr(x), 100)
+        return arrays.copy(x, dtype).reshape(count)
+    except (TypeError, ValueError, RuntimeError):
+        what = f"shape {tuple(x.shape)}" if hasattr(x, "shape") else textwrap.shorten(repr(x), 100)
         raise EnvError(f"the environment gave {what} as its {name}, which must be one number") from None
 
 
@@ -1022,18 +1204,24 @@ def call_env(function: Callable, *arguments: Any) -> Any:
         ENV_CALLS.pop()
 
 
+@torch.inference_mode()  # steps are taken in this mode, and only in it can the tensors that they made be changed
+def reset_env(vector: VectorEnv, **options: Any) -> Any:
+    return call_env(partial(vector.reset, **options) if options else vector.reset)
+
+
 class Part:
     """One array of an observation. It is stored as an image [height, width, channels], or else as a vector."""
 
-    def __init__(self, key: str, path: tuple, space: Any, args: Args) -> None:
+    def __init__(self, key: str, path: tuple, space: Any, args: Args, arrays: Arrays) -> None:
         self.key, self.path, self.space, self.is_box = key, path, space, isinstance(space, Box)
+        self.arrays, self.is_privileged = arrays, bool(path) and str(path[0]) in args.critic_obs
         shape = self.given_shape = space.shape
         row = image_row_axis(space, args) if self.is_box else None
         self.is_image, self.is_picture = row is not None, False
         self.shape: tuple[int, ...] = (math.prod(shape),)
         if row is not None:
             others = [axis for axis in range(len(shape)) if axis not in (row, row + 1)]
-            self.order = [0, *(axis + 1 for axis in (row, row + 1, *others))]
+            self.image_axes = row + 1, row + 2  # in a batch
             self.shape = (*shape[row : row + 2], math.prod(shape[axis] for axis in others))
             # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
             self.is_picture = space.dtype == np.uint8 and space.high.max() == 255 and min(self.shape[:2]) >= 32
@@ -1042,51 +1230,73 @@ class Part:
         is_bytes = self.is_image and space.dtype in (np.uint8, np.bool_)
         self.dtype = np.dtype(np.uint8 if is_bytes else np.float64 if is_wide else np.float32)
         if not self.is_box:
-            self.counts, self.first = option_counts(space), np.ravel(getattr(space, "start", 0)).astype(int)
+            self.counts = arrays.copy(option_counts(space), int)
+            self.first = arrays.copy(np.ravel(getattr(space, "start", 0)), int)
         if isinstance(space, Discrete | MultiDiscrete):
-            codes = [(i, *digit) for i, count in enumerate(self.counts) for digit in digits(count, args)]
-            self.entries, self.units, self.widths = np.array(codes).T
-            self.shape = (int(self.widths.sum()),)
+            codes = [(i, *digit) for i, count in enumerate(option_counts(space)) for digit in digits(count, args)]
+            columns = [(i, value) for i, (*_, width) in enumerate(codes) for value in range(width)]
+            self.entries, self.units, self.widths = arrays.copy(np.transpose(codes), int)
+            self.column_digits, self.column_values = arrays.copy(np.transpose(columns), int)
+            self.shape = (len(columns),)
 
-    def find(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """This part of one observation, or of a batch, if its shape and type fit the space."""
+    def find(self, obs: Any, batch: tuple[int, ...] = (), is_list: bool = False) -> Array:
+        """This part of one observation, or of a batch or list of them, if its shape and type fit the space."""
         try:
             for key in self.path:
-                obs = obs[key]
-            x = np.asarray(obs)
-        except (LookupError, TypeError, ValueError):
+                obs = list(map(operator.itemgetter(key), obs)) if is_list else obs[key]
+            obs = torch.stack(obs) if is_list and isinstance(obs[0], Tensor) else obs
+            x = obs if self.arrays.device and isinstance(obs, Tensor) else np.asarray(obs)
+        except (LookupError, TypeError, ValueError, RuntimeError):
             raise self.misfit("nothing that is an array") from None
         if x.shape != batch + self.given_shape:
             if not batch or x.squeeze().shape != tuple(n for n in batch + self.given_shape if n != 1):
-                raise self.misfit(f"shape {x.shape[len(batch) :]}")
+                each = tuple(x.shape[len(batch) :])
+                raise self.misfit(f"shape {each}" if x.shape[: len(batch)] == batch else f"a batch {tuple(x.shape)}")
             x = x.reshape(batch + self.given_shape)
-        if x.dtype != (dtype := self.space.dtype):
+        if isinstance(x, np.ndarray) and x.dtype != (dtype := self.space.dtype):
             if not np.can_cast(x.dtype, float if batch else dtype, "same_kind"):
                 raise self.misfit(f"{x.dtype} values")
             if not batch and dtype.kind != "f" and (wraps_round := x.astype(dtype) != x).any():
                 raise self.misfit(str(x[wraps_round][0]))
+        return torch.as_tensor(x, device=self.arrays.device) if self.arrays.device else x
+
+    def with_final(self, obs: Any, final: Any, ended: Array) -> Array:
+        """This part of a batch, with the rows that have ended taken from `final`."""
+        x = self.find(obs, tuple(ended.shape))
+        if not (isinstance(final, np.ndarray) and final.dtype == object):  # a whole batch, whose other rows are stale
+            return self.arrays.xp.where(for_rows(ended, x), self.find(final, tuple(ended.shape)), x)
+        x, (rows,) = self.arrays.xp.asarray(x, copy=True), NUMPY.copy(ended, bool).nonzero()
+        if len(rows):
+            x[rows] = self.arrays.xp.asarray(self.find(final[rows].tolist(), rows.shape, is_list=True), dtype=x.dtype)
         return x
 
     def misfit(self, what: str) -> EnvError:
         space = textwrap.shorten(str(self.space), 200)
         return EnvError(f"the environment gave {what} as its observation ({self.key}), but its space is {space}")
 
-    def read(self, obs: Any, count: int) -> np.ndarray:
+    def describe_nan(self) -> str:
+        what = (
+            "a NaN or infinite" if self.is_box else f"a value outside {textwrap.shorten(str(self.space), 200)} as its"
+        )
+        return f"{what} observation ({self.key})"
+
+    def encode(self, x: Array) -> Array:
         """A copy of this part of a batch, as it is stored."""
-        x = self.find(obs, (count,))
-        if self.is_image:
-            return x.transpose(self.order).astype(self.dtype, order="C").reshape(count, *self.shape)
-        x = x.reshape(count, -1)
+        arrays = self.arrays
         if self.is_box:
-            return x.astype(self.dtype)
-        choices = x.astype(int) - self.first
-        if (outside := (choices < 0) | (choices >= self.counts) | (choices + self.first != x)).any():
+            x = arrays.xp.moveaxis(x, self.image_axes, (1, 2)) if self.is_image else x
+            return arrays.copy(x, self.dtype).reshape(len(x), *self.shape)
+        codes = x = x.reshape(len(x), -1)
+        choices = arrays.copy(x, int) - self.first
+        if not isinstance(self.space, MultiBinary):
+            codes = (choices[:, self.entries] // self.units % self.widths)[:, self.column_digits] == self.column_values
+        codes, outside = arrays.copy(codes, self.dtype), (choices < 0) | (choices >= self.counts)
+        outside |= choices + self.first != x
+        if arrays.device:  # to look now would be to wait, so `check_finite` is left to find it
+            return codes.masked_fill(outside.any(1, keepdim=True), math.nan)
+        if outside.any():
             raise self.misfit(str(x[outside][0]))
-        if isinstance(self.space, MultiBinary):
-            return x.astype(self.dtype)
-        one_hot, starts = np.zeros((count, *self.shape), self.dtype), self.widths.cumsum() - self.widths
-        one_hot[np.arange(count)[:, None], starts + choices[:, self.entries] // self.units % self.widths] = 1
-        return one_hot
+        return codes
 
 
 def image_row_axis(space: Box, args: Args) -> int | None:
@@ -1115,7 +1325,7 @@ def digits(count: int, args: Args) -> list[tuple[int, int]]:
 
 def leaves(tree: Any, name: str = "obs", path: tuple = ()) -> dict[str, tuple[tuple, Any]]:
     """The parts of a nested space or dictionary by name, each with the keys that lead to it."""
-    if not isinstance(tree, Mapping | gym.spaces.Tuple):
+    if not isinstance(tree, Mapping | gym.spaces.Tuple | tuple):
         return {name: (path, tree)}
     result: dict[str, Any] = {}
     for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
@@ -1123,51 +1333,60 @@ def leaves(tree: Any, name: str = "obs", path: tuple = ()) -> dict[str, tuple[tu
     return result
 
 
-def observed_parts(space: Space, args: Args) -> list[Part]:
+def observed_parts(space: Space, args: Args, arrays: Arrays = NUMPY) -> list[Part]:
     kept = {key: leaf for key, leaf in leaves(space).items() if np.dtype(leaf[1].dtype).kind != "U"}  # no text
     if not (kept and all(isinstance(x, Box | Discrete | MultiDiscrete | MultiBinary) for _, x in kept.values())):
         raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
-    return [Part(key, path, part, args) for key, (path, part) in kept.items()]
+    keys = {str(path[0]) for path, _ in kept.values()} if isinstance(space, gym.spaces.Dict) else set()
+    if unknown := [key for key in args.critic_obs if key not in keys]:
+        remedy = f"its keys are {', '.join(sorted(keys))}" if keys else "it is not a Dict, so leave the flag out"
+        raise UsageError(f"--critic-obs {unknown[0]} is not in the observation: {remedy}")
+    if keys and keys == set(args.critic_obs):
+        raise UsageError("--critic-obs names the whole observation: leave a key for the actor")
+    return [Part(key, path, part, args, arrays) for key, (path, part) in kept.items()]
 
 
 class Actions:
     """An action space as the agent sees it: for a Box, floats [..., size] that span -1 to 1; else indices [..., K]."""
 
-    def __init__(self, space: Any, args: Args) -> None:
+    def __init__(self, space: Any, args: Args, arrays: Arrays = NUMPY) -> None:
         if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
         self.space: Any = space
-        self.is_box = isinstance(space, Box)
+        self.is_box, self.arrays = isinstance(space, Box), arrays
         if not isinstance(space, Box):
             self.counts: list[int] = option_counts(space).tolist()
-            self.start, self.size = getattr(space, "start", 0), len(self.counts) * max(self.counts)
+            self.start, self.size = arrays.copy(getattr(space, "start", 0), int), len(self.counts) * max(self.counts)
             return
         dtype: Any = space.dtype
         largest = np.finfo(dtype).max.item() if dtype.kind == "f" else np.nextafter(2.0**63, 0)
-        self.low, self.high = space.low.astype(float).clip(min=-largest), space.high.astype(float).clip(max=largest)
-        bounded = (self.low > -1e30) & (self.high < 1e30)  # the largest float32 often stands for infinity
+        low, high = space.low.astype(float).clip(min=-largest), space.high.astype(float).clip(max=largest)
+        bounded = (low > -1e30) & (high < 1e30)  # the largest float32 often stands for infinity
         if not (args.old_spaces and dtype.kind != "f"):
             bounded &= space.bounded_below & space.bounded_above
-        low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
-        self.centre, self.radius, self.size = (high + low) / 2, (high - low) / 2, low.size
+        bottom, top = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        centre, radius, self.size = (top + bottom) / 2, (top - bottom) / 2, low.size
         if not args.old_spaces:  # with one bound, -1 to 1 lies around 0 if it can, and else against that bound
-            self.centre = np.where(bounded, self.centre, np.clip(0, self.low + 1, self.high - 1))
+            centre = np.where(bounded, centre, np.clip(0, low + 1, high - 1))
+        self.low, self.high, self.centre, self.radius = (arrays.copy(x, float) for x in (low, high, centre, radius))
+        self.exact_bounds = arrays.copy(space.low, dtype), arrays.copy(space.high, dtype)  # a float rounds huge ones
 
-    def zeros(self, count: int) -> np.ndarray:
-        return np.zeros((count, self.size), np.float32) if self.is_box else np.zeros((count, len(self.counts)), int)
+    def zeros(self, count: int) -> Tensor:
+        return torch.zeros(count, self.size) if self.is_box else torch.zeros(count, len(self.counts), dtype=torch.long)
 
     def features(self, action: Tensor) -> Tensor:
-        return action if self.is_box else nn.functional.one_hot(action, max(self.counts)).flatten(-2)
+        if self.is_box:
+            return action
+        return (action.unsqueeze(-1) == torch.arange(max(self.counts), device=action.device)).flatten(-2).float()
 
-    def to_env(self, action: Tensor) -> np.ndarray:
+    def to_env(self, action: Tensor) -> Array:
         """Only the environment sees a clipped action: learning needs the one that was sampled."""
-        x = action.cpu().numpy().reshape(-1, *self.space.shape)
+        arrays, xp, dtype = self.arrays, self.arrays.xp, self.space.dtype
+        x = (action.to(arrays.device) if arrays.device else action.cpu().numpy()).reshape(-1, *self.space.shape)
         if not self.is_box:
-            return (x + self.start).astype(self.space.dtype)
-        x = np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
-        if self.space.dtype.kind == "f":
-            return x.astype(self.space.dtype)
-        return x.round().astype(self.space.dtype).clip(self.space.low, self.space.high)  # a float rounds huge bounds
+            return arrays.copy(x + self.start, dtype)
+        x = xp.fmin(xp.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
+        return arrays.copy(x, dtype) if dtype.kind == "f" else arrays.copy(x.round(), dtype).clip(*self.exact_bounds)
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
@@ -1197,14 +1416,14 @@ class Guarded(gym.Wrapper):
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__(env)
-        self.parts, self.keys = observed_parts(env.observation_space, args), ("is_success", "lives", *INFO_KEYS)
+        self.parts, self.keys = observed_parts(env.observation_space, args), info_keys(args)
 
     def checked(self, result: Any, method: str, length: int) -> tuple:
         if not isinstance(result, (tuple, list)) or len(result) != length or not isinstance(result[-1], dict):
             raise EnvError(f"the environment's {method} must return {length} things, from observation to info")
         for part in self.parts:
             part.find(result[0])
-        return *result[:-1], {key: as_number(result[-1][key]) for key in self.keys if key in result[-1]}
+        return *result[:-1], {name: as_number(x) for name, x, _ in info_entries(result[-1], self.keys)}
 
     def reset(self, **options: Any) -> Any:
         return self.checked(call_env(partial(self.env.reset, **options)), "reset", 2)
@@ -1238,7 +1457,7 @@ def make_env(args: Args, seed: int, kwargs: dict[str, Any], parent: int) -> gym.
 
 
 def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv:
-    """One seeded environment for each seed, in next-step autoreset mode."""
+    """One environment for each seed, seeded."""
     family, needs_python = env_family(args), WRAPPERS or args.vectorization in ("sync", "async")
     if (family != "gymnasium" or args.vectorization == "envpool") and needs_python:
         raise UsageError(f"{args.env_id} is vectorised in C++ here: use no WRAPPERS, nor --vectorization sync or async")
@@ -1246,13 +1465,13 @@ def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv
         return make_envpool(args, seeds, kwargs)
     if family == "atari":
         return make_atari(args, seeds, kwargs)
+    if is_simulator(args):
+        (envs := make_simulator(args, len(seeds), kwargs)).reset(seed=seeds[0])
+        return envs
     if not needs_python and env_spec(args).vector_entry_point:
-        with suppress(TypeError):  # the native version may take fewer arguments
-            envs = gym.make_vec(args.env_id, len(seeds), **kwargs)
-            if envs.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.NEXT_STEP:
-                envs.reset(seed=seeds[0])
-                return envs
-            close_or_warn(envs)
+        with suppress(TypeError, UsageError):  # it may take fewer arguments than the single one, or reset otherwise
+            (envs := make_native(args, len(seeds), kwargs)).reset(seed=seeds[0])
+            return envs
     makers: Any = [partial(make_env, args, seed, kwargs, os.getpid()) for seed in seeds]
     with ExitStack() as on_failure:
         if args.vectorization == "async":
@@ -1267,6 +1486,60 @@ def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv
             envs = gym.vector.SyncVectorEnv(makers, copy=False)
         envs.reset(seed=seeds)  # type: ignore[arg-type]
         on_failure.pop_all()
+    return envs
+
+
+def make_native(args: Args, count: int, kwargs: dict[str, Any]) -> VectorEnv:
+    warnings.filterwarnings("ignore", ".*The VectorEnv .*AutoresetMode")  # it would come before our one message
+    envs = gym.make_vec(args.env_id, count, **kwargs)
+    if (mode := envs.metadata.get("autoreset_mode")) not in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
+        fault = f'its metadata["autoreset_mode"] is {mode!r}: declare AutoresetMode.NEXT_STEP or SAME_STEP'
+    elif envs.num_envs != count:
+        fault = f"it made {envs.num_envs} environments for num_envs={count}: have it make that many"
+    else:
+        return envs
+    close_or_warn(envs)
+    raise UsageError(f"cannot step {args.env_id}, as {fault}")
+
+
+def is_simulator(args: Args) -> bool:
+    """An id that comes only as a batch. Some can start only once in a process, so `train` keeps its own to the end."""
+    is_gymnasium = env_family(args) == "gymnasium" and args.vectorization != "envpool"
+    return is_gymnasium and env_spec(args).entry_point is None
+
+
+KEPT = ContextVar[list[VectorEnv]]("kept")  # while `train` runs: its simulator, once that is made
+STARTED: set[str] = set()  # the ids of the simulators that this process has made
+
+
+@contextmanager
+def keeping_simulator() -> Iterator[None]:
+    token = KEPT.set(kept := list[VectorEnv]())
+    try:
+        yield
+    finally:
+        KEPT.reset(token)
+        for simulator in kept:
+            close_envs(simulator)
+
+
+def make_simulator(args: Args, count: int, kwargs: dict[str, Any]) -> VectorEnv:
+    if WRAPPERS or args.vectorization != "auto":
+        raise UsageError(f"{args.env_id} comes only as a batch: use no WRAPPERS, nor --vectorization sync or async")
+    maker: Any = (spec := env_spec(args)).vector_entry_point
+    with suppress(ValueError):  # a class in C may have no signature
+        parameters = inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters
+        if "device" in parameters.keys() - spec.kwargs.keys():
+            has_gpu = args.cuda and torch.cuda.is_available()
+            kwargs = {"device": f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu"} | kwargs
+    try:
+        envs = make_native(args, count, kwargs)
+    except Exception as error:
+        if args.env_id not in STARTED or isinstance(error, UsageError | TypeError):
+            raise
+        remedy = "if it starts only once in a process, give --preset, and film with --eval-only --capture-video"
+        raise UsageError(f"{args.env_id} has started before, and now fails with {error!r}: {remedy}") from error
+    STARTED.add(args.env_id)
     return envs
 
 
@@ -1312,6 +1585,11 @@ def make_envpool(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> Any:
 
 @contextmanager
 def open_envs(args: Args, seeds: list[int], **kwargs: Any) -> Iterator[VectorEnv]:
+    """The simulator that is kept, whatever its size; or else new environments, which are closed afterwards."""
+    if (kept := KEPT.get([])) and (args.eval_only or not kwargs):
+        reset_env(kept[0], seed=seeds[0])
+        yield kept[0]
+        return
     envs = call_env(make_envs, args, seeds, args.env_kwargs | kwargs)
     try:
         yield envs
@@ -1329,7 +1607,18 @@ def close_envs(envs: VectorEnv) -> None:
     envs.closed = True
 
 
-def env_spaces(args: Args) -> tuple[Space, Space]:
+def open_for_spaces(args: Args, keep: bool) -> Any:
+    """With `keep`, a simulator is made at its full size, as the one that `train` goes on to use."""
+    if not (keep and is_simulator(args)) or (kept := KEPT.get(None)) is None:
+        return open_envs(args, [0])
+    if not kept:
+        seed_generators(*seed_stream(args, f"simulator {ranks.rank}", 1))  # for what it draws as it is built
+        camera = {"render_mode": "rgb_array"} if args.eval_only and args.capture_video else {}
+        kept.append(call_env(make_simulator, args, args.num_envs // ranks.size, args.env_kwargs | camera))
+    return nullcontext(kept[0])
+
+
+def env_spaces(args: Args, keep: bool = False) -> tuple[Space, Space]:
     """The observation and action spaces. A bad id or argument, or a missing package, shows up here."""
     if not isinstance(args.env_kwargs, dict):
         raise UsageError("""--env-kwargs must be a JSON object, such as '{"max_episode_steps": 200}'""")
@@ -1339,7 +1628,7 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
         is_native = call_env(env_family, args) != "gymnasium" or args.vectorization == "envpool"
         if is_native and (ours := sorted(BACK_END_OPTIONS & args.env_kwargs.keys())):
             raise UsageError(f"--env-kwargs cannot set {ours[0]}: see --episodic-life and --clip-reward")
-        with open_envs(args, [0]) as envs:
+        with open_for_spaces(args, keep) as envs:
             return envs.single_observation_space, envs.single_action_space
     except EnvError as error:
         raise UsageError(f"{error}: correct {args.env_id}, or wrap it") from None
@@ -1385,21 +1674,21 @@ def make_agent(args: Args) -> Agent:
         raise UsageError(f"{twice[0]} is defined twice in {Path(__file__).name}: give yours another name")
     check_ranges(args)
     check_flags(args)
-    spaces = env_spaces(args)
+    device = take_gpu(None) if args.cuda and torch.cuda.is_available() else torch.device("cpu")
+    spaces = env_spaces(args, keep=True)
     seed_generators(*seed_stream(args, "agent", 1))
     torch.set_num_threads(1)  # orthogonal weights depend on the thread count
     agent: Any = Agent(*spaces, args)
     agent.env_spaces = spaces
-    if args.num_threads or sum(p.numel() for p in agent.parameters()) > 500_000:
+    size = sum(p.numel() for p in agent.parameters())
+    if args.num_threads or size > 500_000 or size * args.num_envs * args.num_steps > 5e8:
         asked = re.match(r"[1-9]\d*", os.environ.get("OMP_NUM_THREADS", ""))
         torch.set_num_threads(args.num_threads or min(thread_share(args), int(asked[0]) if asked else sys.maxsize))
     reuse_freed_memory()
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    if args.cuda and torch.cuda.is_available():
-        return agent.to(take_gpu(None))
-    if args.cuda and torch.cuda.device_count() and ranks.rank == 0:
+    if args.cuda and device.type == "cpu" and torch.cuda.device_count() and ranks.rank == 0:
         print("Warning: torch counts a GPU but cannot use it, so this runs on the CPU: see its driver", file=sys.stderr)
-    return agent
+    return agent.to(device)
 
 
 def take_gpu(index: int | None) -> torch.device:
@@ -1726,7 +2015,7 @@ def open_training_envs(args: Args, seeds: list[int], device: torch.device, clean
     except EnvError as error:
         raise UsageError(f"{error}: correct {args.env_id}, or wrap it") from None
     except Exception as error:
-        if len(seeds) == 1:
+        if len(seeds) == 1 or is_simulator(args):
             raise
         remedy = "if a process can hold only one, use --num-envs 1 or --vectorization async"
         raise UsageError(f"one {args.env_id} opens, but {len(seeds)} fail with {error!r}: {remedy}") from error
@@ -1777,6 +2066,8 @@ def describe(checkpoint: Checkpoint, envs: Envs, buffer_size: int) -> None:
     print(f"  observations  {textwrap.shorten(str(vector.single_observation_space), 200)}")
     if dropped := leaves(vector.single_observation_space).keys() - {part.key for part in envs.parts}:
         print(f"                text is dropped: {', '.join(sorted(dropped))}")
+    if args.critic_obs:
+        print(f"                only the critic sees: {', '.join(args.critic_obs)}")
     print(f"  actions       {vector.single_action_space}")
     print(f"  network       {network}, {sum(p.numel() for p in agent.parameters()):,} parameters")
     print(f"  device        {device_of(agent)}, {torch.get_num_threads()} thread(s), {ranks.size} rank(s)")
@@ -1816,14 +2107,21 @@ class Run:
 
     def record(self, rollout: dict[str, Any], metrics: dict[str, Any]) -> None:
         """A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
-        counts, ended = zip(*ranks.gather((rollout["valid"].sum(1).tolist(), self.envs.take_episodes())), strict=True)
+        report = rollout["valid"].sum(1).tolist(), self.envs.take_episodes(), self.envs.take_logged()
+        counts, ended, logged = zip(*ranks.gather(report), strict=True)
         rows = map(sum, itertools.zip_longest(*counts, fillvalue=0))
         before, *steps = itertools.accumulate(rows, initial=self.global_step)  # the global step after each row
-        episodes = sorted((Episode(steps[e.step], *e[1:]) for each in ended for e in each), key=lambda e: e.step)
+        row, *columns = map(np.concatenate, zip(*ended, strict=True))
+        order = row.argsort(kind="stable")
+        episodes = Episodes(*(x[order] for x in (np.array(steps)[row], *columns)))
+        for name in dict.fromkeys(itertools.chain(*logged)):
+            total, count = np.sum([each[name] for each in logged if name in each], 0)
+            metrics = metrics | {f"info/{name}": total / count}
+        self.warn(self.envs.notices() if len(ended[0].step) else [])
         histograms = {tag: x for tag, x in metrics.items() if isinstance(x, Tensor) and x.numel() and x.ndim == 2}
         numbers = {tag: float(x) for tag, x in metrics.items() if tag not in histograms}
         with ranks.together():
-            check_finite(rollout, steps)
+            self.envs.check_finite(rollout, steps)
         with ranks.together():
             for tag, number in numbers.items():
                 if not math.isfinite(number):
@@ -1834,12 +2132,12 @@ class Run:
                 self.logs.write_histograms(histograms, rollout["valid"], before)
                 self.save_and_film(self.logs, before)
 
-    def advance(self, global_step: int, episodes: list[Episode]) -> None:
+    def advance(self, global_step: int, episodes: Episodes) -> None:
         progress, now = self.progress, time.perf_counter()
         progress["iteration"] += 1
         progress["seconds"] += now - self.clock
-        progress["episodes"] += len(episodes)
-        progress["recent_returns"] = [*progress["recent_returns"], *(e.score for e in episodes)][-100:]
+        progress["episodes"] += len(episodes.step)
+        progress["recent_returns"] = [*progress["recent_returns"], *episodes.score[-100:].tolist()][-100:]
         self.checkpoint.global_step, self.clock = global_step, now
 
     def save_and_film(self, logs: Logs, previous_step: int) -> None:
@@ -1873,7 +2171,8 @@ class Run:
         logs.bar.close()
         write_atomically(self.checkpoint.folder / "summary.json", logs.summary())
         print(f"Trained {self.global_step:,} steps in {self.progress['seconds']:,.1f} s: {logs.status()}")
-        close_envs(self.envs.vector)  # some simulators allow only one at a time
+        if not KEPT.get([]):
+            close_envs(self.envs.vector)  # some environments allow only one at a time
         if self.args.eval_episodes:
             logs.pending["eval/episodic_return"] = list(score(self.checkpoint)["returns"])
             logs.flush()
@@ -1886,14 +2185,6 @@ def say(message: str) -> None:
     with suppress(OSError):  # the terminal may have gone, and that must not keep a run from saving
         tqdm.write(message)
         sys.stdout.flush()
-
-
-def check_finite(rollout: dict[str, Any], steps: Sequence[object]) -> None:
-    floats = {f"observation ({key})": x for key, x in rollout["obs"].items() if x.is_floating_point()}
-    for name, x in (floats | {"reward": rollout["reward"]}).items():
-        if not math.isfinite(x.sum()) and (rows := x.isfinite().logical_not().nonzero()[:, 0]).numel():
-            t = max(0, int(rows[0]) + len(rollout["reward"]) - len(x))  # observations have one more row in front
-            raise FloatingPointError(f"the environment gave a NaN or infinite {name} at step {steps[t]}")
 
 
 class Logs:
@@ -1926,12 +2217,13 @@ class Logs:
         bar = tqdm(total=self.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
         self.bar = cleanup.enter_context(bar)
 
-    def write(self, episodes: list[Episode], metrics: dict[str, float]) -> None:
+    def write(self, episodes: Episodes, metrics: dict[str, float]) -> None:
         step, seconds = self.checkpoint.global_step, self.checkpoint.progress["seconds"]
-        self.csv.write("".join(f"{e.step},{e.score},{e.length},{seconds:.3f}\n" for e in episodes).encode())
-        self.pending["charts/episodic_return"] += [e.score for e in episodes]
-        self.pending["charts/episodic_length"] += [e.length for e in episodes]
-        self.pending["charts/success_rate"] += [e.success for e in episodes if not math.isnan(e.success)]
+        ends, scores, lengths = episodes.step.tolist(), episodes.score.tolist(), episodes.length.tolist()
+        self.csv.write("".join(map(f"{{}},{{}},{{}},{seconds:.3f}\n".format, ends, scores, lengths)).encode())
+        self.pending["charts/episodic_return"] += scores
+        self.pending["charts/episodic_length"] += lengths
+        self.pending["charts/success_rate"] += episodes.success[~np.isnan(episodes.success)].tolist()
         self.pending["charts/SPS"] = [step / seconds]
         for tag, value in metrics.items():
             self.pending[tag].append(value)
@@ -1957,7 +2249,7 @@ class Logs:
         if not self.bar.disable:
             self.bar.set_postfix_str(self.status(), refresh=False)
             self.bar.update(min(step, self.args.total_timesteps) - self.bar.n)
-        elif time.monotonic() - self.printed_at > 10:
+        elif time.monotonic() - self.printed_at > 10 and step < self.args.total_timesteps:
             self.printed_at = time.monotonic()
             say(f"Step {step:,} of {self.args.total_timesteps:,}: {self.status()}")
 
@@ -2047,28 +2339,42 @@ def film(checkpoint: Checkpoint) -> Path:
 
 
 def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> dict[str, Any]:
-    """Play whole episodes on the CPU, one after another, so that short ones are not over-counted."""
-    agent, (env_seed, seed) = copy.deepcopy(agent).cpu().eval(), seed_stream(args, "evaluation", 2)
+    """Every environment plays the same number of whole episodes, so that short ones are not over-counted."""
+    agent, (env_seed, seed) = copy.deepcopy(agent).eval(), seed_stream(args, "evaluation", 2)
     result: dict[str, Any] = {"returns": [], "lengths": [], "capped": 0}
-    with ExitStack() as cleanup, torch.inference_mode():
+    with ExitStack() as cleanup:
         cleanup.callback(set_generators, get_generators())  # training goes on as if this had never happened
         seed_generators(seed)
         vector = cleanup.enter_context(filming(args, env_seed, video) if video else open_envs(args, [env_seed]))
-        envs = Envs(vector, args, device_of(agent))
-        for episode in range(episodes):
-            if episode and envs.ended[0]:  # after `reset`, Gymnasium's async worker would still spend a step on another
+        envs = Envs(vector, args, device_of(agent.cpu() if vector.num_envs == 1 else agent))
+        for turn in range(math.ceil(episodes / envs.num_envs)):
+            # After `reset`, Gymnasium's async worker would still spend a step on the reset that it owes.
+            if turn and envs.is_resetting.all():
                 envs.step(envs.last_action)
             else:
                 envs.reset()
-            state, length = agent.initial_state(1), 0
-            while length == 0 or not envs.ended[0] and length < args.eval_max_steps:
-                policy, _, state = agent(step := envs.observe() | {"state": state})
-                outcome, length = envs.step(policy.mode if args.eval_greedy else policy.sample()), length + 1
-                check_finite(step | outcome, [f"{length} of an evaluation episode"])
-            result["returns"].append(envs.episodes[-1].score if envs.ended[0] else envs.score.item())
-            result["lengths"].append(length)
-            result["capped"] += not envs.ended[0]
+            scores, lengths, is_capped = play_one_each(agent, envs, args)
+            result["returns"] += scores.tolist()
+            result["lengths"] += lengths.tolist()
+            result["capped"] += int(is_capped.sum())
     return result
+
+
+@torch.inference_mode()
+def play_one_each(agent: Agent, envs: Envs, args: Args) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The return and length of each environment's first episode, and whether it was stopped at the cap."""
+    state, is_playing = agent.initial_state(envs.num_envs), np.ones(envs.num_envs, bool)
+    scores, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
+    for length in range(1, args.eval_max_steps + 1):
+        policy, _, state = agent(step := envs.observe() | {"state": state})
+        outcome = envs.step(policy.mode if args.eval_greedy else policy.sample())
+        envs.check_finite(step | outcome, [f"{length} of an evaluation episode"])
+        scores[is_playing], lengths[is_playing] = NUMPY.copy(envs.score, float)[is_playing], length
+        is_playing[envs.take_episodes().env] = False
+        envs.logged.clear()
+        if not is_playing.any():
+            break
+    return scores, lengths, is_playing
 
 
 @contextmanager
@@ -2108,13 +2414,17 @@ def check_video(agent: Agent, args: Args) -> None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             play(agent, args, 1, Path(folder, "trial.mp4"))
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(
             f"--capture-video cannot film {args.env_id}: {error!r}\nIt needs the '.[video]' extra, an environment "
             "that renders rgb_array and, for MuJoCo, EGL (or OSMesa, with MUJOCO_GL=osmesa)"
         ) from error
     try:
-        if not args.eval_only:  # then the filmed environment comes and goes beside those that train
+        if not (
+            args.eval_only or is_simulator(args)
+        ):  # then the filmed environment comes and goes beside those that train
             with caller_undisturbed(), open_envs(args, [0]) as vector:
                 (envs := Envs(vector, args, torch.device("cpu"))).reset()
                 play(agent, args, 1)
@@ -2132,7 +2442,7 @@ def check_video(agent: Agent, args: Args) -> None:
 def for_callers(method: Callable[[Args], dict[str, Any]]) -> Any:
     @wraps(method)
     def wrapped(args: Args) -> dict[str, Any]:
-        with caller_undisturbed():
+        with caller_undisturbed(), keeping_simulator():
             return method(resolve(args))
 
     return wrapped

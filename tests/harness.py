@@ -216,4 +216,4 @@ class Setup:
 
     def outputs(self, batch):
         policy, features, _ = self.agent(batch)
-        return policy, self.agent.values(features)["value"]
+        return policy, self.agent.values(features, batch["obs"])["value"]

@@ -70,8 +70,8 @@ def check_training_with_unreached_layers():
             self.unused, self.rare = (torch.nn.Parameter(torch.tensor(1.0 + RANK)) for _ in range(2))
             agents.append(self)
 
-        def values(self, features):
-            return {"value": super().values(features)["value"] + (self.rare if RANK == 1 else 0)}
+        def values(self, *inputs):
+            return {"value": super().values(*inputs)["value"] + (self.rare if RANK == 1 else 0)}
 
     agents, multi.Agent = [], Edited
     flags = "--env-id probes:Random-v0 --local-num-envs 2 --num-steps 8 --num-minibatches 2 --total-timesteps 200"

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 
 def gae(script, rewards, values, terminated, truncated, gamma, gae_lambda):
-    floats = (torch.tensor(np.array(x), dtype=torch.float32) for x in (rewards, values))
+    rewards, values = (torch.tensor(np.array(x), dtype=torch.float32) for x in (rewards, values))
     flags = (torch.tensor(np.array(x), dtype=torch.bool) for x in (terminated, truncated))
-    return script.module.compute_gae(*floats, *flags, gamma, gae_lambda).numpy()
+    args = script.module.Args(gamma=gamma, gae_lambda=gae_lambda)
+    return script.module.compute_gae(rewards, values[:-1], values[1:], *flags, args).numpy()
 
 
 @pytest.mark.parametrize(

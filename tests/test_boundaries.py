@@ -99,7 +99,7 @@ def test_a_lost_life_terminates_without_a_reset(script):
     lives = rollout["terminated"][:end, 0].nonzero().flatten()
     assert len(lives) == 5 and rollout["valid"][:end, 0].all()
     assert not rollout["start"][1 : end + 1, 0].any()
-    assert end in [length for _, _, length, _ in setup.envs.take_episodes()]
+    assert end in setup.envs.take_episodes().length
 
 
 def test_rewards_are_scaled_by_the_spread_of_discounted_returns(script):

@@ -26,15 +26,13 @@ class Recorder(torch.optim.SGD):
 def filled(script, *flags):
     setup = Setup(script, "--env-id probes:Random-v0 --hidden-size 8", *flags)
     setup.perturb()
-    batches = [setup.batch() for _ in range(setup.args.n_iteration)]
-    setup.buffer = [each for batch in batches for each in script.module.trajectories(batch)]
+    setup.buffer = [setup.batch() for _ in range(setup.args.n_iteration)]
     return setup
 
 
 def whole_buffer(setup):
     """As one batch, with today's policy as the old one."""
-    buffer = [setup.module.with_old_policy(setup.agent, each) for each in setup.buffer]
-    return setup.module.tree_map(lambda *columns: torch.cat(columns, 1), *buffer)
+    return setup.module.join([setup.module.with_old_policy(setup.agent, each, setup.args) for each in setup.buffer])
 
 
 def auxiliary_phase(setup, optimizer):
@@ -83,7 +81,7 @@ def test_the_auxiliary_loss_equals_a_plain_one(script, action):
     setup.perturb()
     kl = sum(kl_divergence(*pair) for pair in zip(factors(old, data), factors(agent, data), strict=True))
     features, valid = agent(data)[1], data["valid"]
-    errors = (agent.aux_value(features) - data["return"]) ** 2 + (agent.values(features)["value"] - data["return"]) ** 2
+    errors = sum((x - data["return"]) ** 2 for x in (agent.aux_value(features), setup.outputs(data)[1]))
     expected = gradient((3 * kl + errors / 2)[valid].mean(), agent)
     history = script.module.aux_gradient_step(script.module.aux_loss, agent, Recorder(agent), data, setup.args)
     torch.testing.assert_close(torch.tensor(script.module.mean_losses(history)["losses/aux/kl_loss"]), kl[valid].mean())

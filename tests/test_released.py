@@ -31,9 +31,9 @@ def check_answers(module, args, answers):
     envs, state, values, entropies = module.Envs(vector, args, torch.device("cpu")), agent.initial_state(1), [], []
     envs.reset()
     while len(values) < 12:
-        policy, features, state = agent(envs.observe() | {"state": state})
+        policy, features, state = agent(step := envs.observe() | {"state": state})
         if envs.step(policy.mode)["valid"]:
-            values.append(agent.values(features)["value"].item())
+            values.append(agent.values(features, step["obs"])["value"].item())
             entropies.append(policy.entropy().item())
     actual = dict(actions=vector.get_attr("actions")[0], values=values, entropies=entropies)
     for key, numbers in actual.items():

@@ -26,7 +26,7 @@ from scipy import stats
 INCIDENTAL = set(
     """seed run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps capture_video track
     wandb_project_name wandb_entity cuda torch_deterministic num_threads compile backend dist_timeout
-    local_num_envs n_aux_grad_accum old_spaces""".split()
+    local_num_envs n_aux_grad_accum old_spaces log_info""".split()
 )
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]  # colour-blind safe
 STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "text.parse_math": False, "axes.spines.top": False}

@@ -1,0 +1,50 @@
+"""Registers each of mjlab's tasks as a batched simulator, under its own name. `make test-mjlab` installs mjlab.
+
+    python ppo.py --env-id examples.mjlab_tasks:Mjlab-Velocity-Flat-Unitree-Go1 --preset robot \\
+        --critic-obs critic --log-info log
+"""
+
+from typing import Any
+
+import gymnasium as gym
+import torch
+from mjlab.envs import ManagerBasedRlEnv
+from mjlab.tasks.registry import list_tasks, load_env_cfg
+
+
+class Mjlab(gym.vector.VectorEnv):
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+
+    def __init__(self, num_envs: int, task: str, device: str = "cpu", render_mode: str | None = None) -> None:
+        cfg = load_env_cfg(task)
+        cfg.scene.num_envs = self.num_envs = num_envs
+        self.env = ManagerBasedRlEnv(cfg, device, render_mode)
+        self.single_observation_space = convert(self.env.single_observation_space)
+        self.single_action_space = convert(self.env.single_action_space)
+        self.metadata = self.metadata | {"render_fps": 1 / self.env.step_dt}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seed)
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self.env.cfg.is_finite_horizon:  # then the time limit is the task's real end
+            terminated, truncated = terminated | truncated, torch.zeros_like(truncated)
+        return obs, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        return (self.env.render(),)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()
+
+
+def convert(space: Any) -> gym.Space:
+    """mjlab has space classes of its own."""
+    if hasattr(space, "spaces"):
+        return gym.spaces.Dict({key: convert(part) for key, part in space.spaces.items()})
+    return gym.spaces.Box(space.low, space.high, tuple(map(int, space.shape)))
+
+
+for name in list_tasks():
+    gym.register(name, vector_entry_point=Mjlab, kwargs={"task": name})  # type: ignore[arg-type]

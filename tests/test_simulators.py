@@ -1,0 +1,260 @@
+"""Batched simulators: episode ends in every form, starting once, and what their size must not cost."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import probes
+import pytest
+import torch
+from harness import Folder, Setup, every_script, plumbing, refused, same_weights
+from torch.overrides import TorchFunctionMode
+
+SCRIPTED, POINT_MASS = "--env-id simulators:Scripted-v0", "--env-id examples.point_mass:PointMass-v0"
+NEXT_STEP = {"mode": "next", "tensors": False}
+FORMS = {
+    "next-step tensors": {"mode": "next"},
+    "same-step arrays": {"tensors": False},
+    "same-step objects": {"tensors": False, "final": "objects", "success": "is_success"},
+    "same-step tensors": {},
+    "objects of tensors": {"final": "objects"},
+}
+
+
+def first_steps(script, *flags):
+    """What is learned from each environment's first 18 steps, which are six whole episodes, and their records."""
+    setup = Setup(script, SCRIPTED, "--num-steps 13 --no-norm-reward --no-norm-adv", *flags)
+    setup.perturb(0.5)
+    rollouts = [setup.collect() for _ in range(2)]
+    tables = []
+    for rollout in rollouts:
+        batch = setup.batch(rollout)
+        names = "value", "log_prob", "reward", "terminated", "truncated", "start", "valid"
+        tables.append(torch.stack([rollout["next"]["value"] * ~batch["terminated"], *map(batch.get, names)], -1))
+        torch.testing.assert_close(setup.outputs(batch)[1], batch["value"])
+    steps = torch.stack([each[each[:, -1] == 1][:18] for each in torch.cat(tables).unbind(1)])
+    first = setup.batch(rollouts[0])
+    returns = torch.stack([first["return"][:, i][first["valid"][:, i]][:9] for i in range(4)])  # three episodes
+    episodes = setup.envs.take_episodes()
+    return steps, returns, np.array([np.c_[episodes[2:]][episodes.env == i][:6] for i in range(4)])
+
+
+@pytest.mark.parametrize("flags", ["", "--lstm-size 8 --critic-obs secret"], ids=["mlp", "lstm"])
+def test_every_form_gives_the_same_values_and_episodes(script, flags, monkeypatch):
+    monkeypatch.setattr(script.module.Categorical, "sample", lambda policy: policy.mode)  # an LSTM reads the actions
+    expected = first_steps(script, flags, NEXT_STEP)
+    lengths = 2 + np.add.outer(np.arange(4), np.arange(6)) % 3
+    assert (expected[2] == np.stack(np.broadcast_arrays(lengths * np.c_[1:5], lengths, np.c_[0:4] % 2), -1)).all()
+    for name, form in FORMS.items():
+        torch.testing.assert_close(first_steps(script, flags, form), expected, msg=lambda text: f"{name}: {text}")  # noqa: B023
+
+
+def test_without_final_observations_the_one_before_stands_in(script):
+    rollout = Setup(script, SCRIPTED, {"final": "none"}).collect()
+    cut, going_on = rollout["truncated"], ~rollout["start"][1:]
+    assert rollout["valid"].all() and cut.any()
+    torch.testing.assert_close(rollout["next"]["value"][cut], rollout["value"][:-1][cut])
+    assert torch.equal(rollout["next"]["value"][going_on], rollout["value"][1:][going_on])
+
+
+@plumbing
+@pytest.mark.parametrize(("final", "notices"), [("none", 1), ("batch", 0), ("objects", 0)])
+def test_one_notice_of_that(script, final, notices):
+    assert script.train(script.small(), SCRIPTED, {"final": final}).output.count("final_obs") == notices
+
+
+@pytest.mark.probe
+def test_a_simulator_s_time_limit_bootstraps(script):
+    flags = "--env-id simulators:SameStep-v0 --gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --num-envs 8"
+    if "--critic-obs" not in script.flags:
+        pytest.xfail("version 0.1.0 has no batched simulators")
+    kwargs = {"env_id": "probes:Constant-v0", "max_episode_steps": 5}
+    run = script.train(script.small(), flags, "--learning-rate 2e-2 --total-timesteps 12000", kwargs)
+    value = run.chart("rollout/value_mean")[-5:, 1].mean()
+    assert value == pytest.approx(10, abs=0.5), f"the value settled at {value:.1f}, not 10: is `look_ahead` used?"
+
+
+def test_time_limits_that_all_fall_on_one_step(script):
+    flags = "--num-envs 64 --total-timesteps 25600 --learning-rate 1e-2"
+    run = script.train(script.small(), SCRIPTED, flags, {"limit": 50, "final": "none"})
+    steps, returns, lengths, _ = run.episodes().T
+    assert steps.tolist() == np.repeat(np.arange(1, 9) * 3200, 64).tolist() and set(lengths) == {50}
+    assert returns[-64:].mean() > 47 and len(run.chart("charts/episodic_return")) == 8
+
+
+@plumbing
+@pytest.mark.parametrize("obs", probes.OBSERVATIONS)
+def test_tensors_train_as_arrays_do_in_every_space(script, obs):
+    action = list(probes.ACTIONS)[list(probes.OBSERVATIONS).index(obs) % len(probes.ACTIONS)]
+    kwargs = {"env_id": "probes:Random-v0", "obs": obs, "action": action, "max_episode_steps": 3}
+    for name in "SameStep", "Tensors":
+        script.module.train(script.args(f"--env-id simulators:{name}-v0 --hidden-size 8 --run-dir {name}", kwargs))
+    assert same_weights(Folder("SameStep"), Folder("Tensors"))
+    assert (Folder("SameStep").episodes()[:, :3] == Folder("Tensors").episodes()[:, :3]).all()
+
+
+@plumbing
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("clock", r"NaN or infinite observation \(obs/clock\)"), ("index", r"outside Discrete\(3, start=1\)")],
+)
+def test_a_fault_in_a_tensor_is_named(script, fault, message):
+    with pytest.raises(FloatingPointError, match=f"{message}.* at step 4"):
+        script.module.train(script.args(SCRIPTED, "--run-dir run", {"fault": fault}))
+    assert Folder("run").step() == 0
+
+
+@plumbing
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([{"mode": None}], 'metadata["autoreset_mode"] is None'),
+        ([{"mode": "disabled"}], "AutoresetMode.DISABLED"),
+        ([{"count": 3}, "--preset discrete"], "made 3 environments for num_envs=4"),
+        ([{"once": True}], "give --preset"),
+        ([{"once": True}, "--preset discrete --capture-video"], "--eval-only --capture-video"),
+        (["--vectorization async"], "comes only as a batch"),
+    ],
+)
+def test_refusals(script, flags, message):
+    output = refused(script, script.small(), SCRIPTED, *flags)
+    assert message in output and len(output.splitlines()) == 1
+
+
+def diary(path="diary"):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def test_a_simulator_that_starts_once_trains_evaluates_and_continues(script):
+    flags = script.small(), SCRIPTED, "--preset discrete --eval-episodes 5", {"once": True, "diary": "diary"}
+    run = script.train(*flags)
+    made, training, evaluation, closed = diary()
+    assert (made["num_envs"], made["device"]) == (4, "cpu") and training["seed"] != evaluation["seed"]
+    assert closed["closed"] and run.json("eval")["returns"] == [2, 6, 12, 8] * 2
+    assert script.train("--total-timesteps 192", folder=run.path).step() == 192
+    script.train("--eval-only --capture-video --eval-max-steps 3", folder=run.path)
+    assert [run.json("eval")[key] for key in ("lengths", "capped")] == [[2, 3, 3, 2] * 2, 2]
+    assert len(list(run.path.glob("videos/*.mp4"))) == 1
+
+
+@plumbing
+def test_a_refusal_closes_the_simulator(script):
+    with pytest.raises(script.module.UsageError):
+        script.module.train(script.args(SCRIPTED, "--preset discrete --critic-obs odd", {"diary": "diary"}))
+    assert diary()[-1]["closed"]
+
+
+@plumbing
+@pytest.mark.parametrize("form", [NEXT_STEP, *FORMS.values()], ids=["next-step arrays", *FORMS])
+def test_success_and_chosen_info_are_charted(script, form):
+    run = script.train(script.small(), SCRIPTED, "--log-info terms typo --num-steps 12", form | {"limit": 3})
+    assert set(run.chart("charts/success_rate")[:, 1]) == {0.5} and run.output.count("--log-info typo") == 1
+    charted = {tag: set(run.chart(tag)[:, 1]) for tag in run.events().Tags()["scalars"] if tag.startswith("info/")}
+    assert charted == {"info/terms/t": {2}, "info/terms/a/b": {7}}
+
+
+@plumbing
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_info_of_single_environments_is_charted(script, kind):
+    flags = f"--env-id probes:Costly-v0 --vectorization {kind} --log-info a/b d"
+    run = script.train(script.small(), flags, prepare=nest_costs)
+    assert [tag for tag in run.events().Tags()["scalars"] if tag.startswith("info/")] == ["info/a/b/cost"]
+    assert set(run.chart("info/a/b/cost")[:, 1]) == {4}
+
+
+def nest_costs():
+    step = probes.Costly.step
+    probes.Costly.step = lambda *x: (*(result := step(*x))[:4], {"a": {"b": result[4], "c": 1}, "d": "text"})
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU: those that read a value, or send one from the host."""
+
+    READS = "item tolist numpy cpu nonzero masked_select one_hot unique __bool__ __int__ __float__ __index__ __array__"
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        indices = args[1] if name in ("__getitem__", "__setitem__") else ()
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        is_masked = any(isinstance(x, np.ndarray | list) or getattr(x, "dtype", None) == torch.bool for x in indices)
+        is_sent = name in ("tensor", "as_tensor", "asarray") and not isinstance(args[0], torch.Tensor)
+        self.counts[name] += name in self.READS.split() or is_masked or is_sent
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "env", [[POINT_MASS, {"max_episode_steps": 3}], [SCRIPTED, {"final": "none"}]], ids=["box", "discrete"]
+)
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_a_longer_rollout_waits_no_more_often(script, env, lstm_size, monkeypatch):
+    def waits(num_steps):
+        setup = Setup(script, *env, f"--num-steps {num_steps} --lstm-size {lstm_size} --log-info terms")
+        with Waits() as mode:
+            sent.clear()
+            rollout = setup.collect()
+            setup.batch(rollout), setup.envs.take_episodes(), setup.envs.take_logged()
+            setup.envs.check_finite(rollout, range(num_steps))
+        return +mode.counts, len(sent)
+
+    sent, real = [], torch.from_numpy
+    monkeypatch.setattr(torch, "from_numpy", lambda x: sent.append(x) or real(x))
+    short, long = waits(6), waits(24)
+    assert short == long and 0 < short[0].total() < 25
+
+
+@plumbing
+def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
+    setup = Setup(script, POINT_MASS, "--lstm-size 4 --log-info terms")
+    vector, meta = setup.envs.vector, torch.device("meta")  # which has no values to read
+    vars(vector).update({key: x.to(meta) for key, x in vars(vector).items() if isinstance(x, torch.Tensor)})
+    vector.device, vector.generator = meta, None
+    agent, envs = setup.agent.to(meta), script.module.Envs(vector, setup.args, meta)
+    envs.reset()
+    policy, _, _ = agent(envs.observe() | {"state": agent.initial_state(4)})
+    outcome = envs.step(policy.sample()) | envs.observe()
+    assert all(x.is_meta for _, x in script.module.leaves(outcome).values())
+
+
+@every_script
+def test_no_python_loop_runs_over_environments(script):
+    def lines_run(num_envs):
+        def trace(frame, event, argument):
+            counts[event] += 1
+            return trace if frame.f_code.co_filename == str(script.path) else None
+
+        pieces = script.optional(num_aux_rollouts=num_envs)
+        size = f"--num-envs {num_envs} --total-timesteps {24 * num_envs} --hidden-size 4"
+        args = script.args(POINT_MASS, size, pieces, "--eval-episodes 1 --log-info terms", {"max_episode_steps": 2})
+        counts, earlier = Counter(), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            script.module.train(args)
+        finally:
+            sys.settrace(earlier)
+        return counts["line"]
+
+    lines_run(4)  # fills the caches
+    assert lines_run(4096) - lines_run(64) < 400
+
+
+@pytest.mark.slow
+@pytest.mark.scripts("ppo", "ppg", "a2c_gae")
+def test_the_example_learns_with_the_robot_preset(script):
+    flags = "--preset robot --num-envs 128 --mlp-layers 64 64 --critic-obs wind --log-info terms --no-cuda"
+    steps = 1e6 if script.name == "a2c_gae" else 3e5
+    run = script.train(POINT_MASS, flags, f"--total-timesteps {steps} --eval-greedy")
+    assert np.mean(run.json("eval")["returns"]) > 70  # standing still gets about 10
+    assert run.chart("charts/success_rate")[-1, 1] > 0.5 and run.chart("info/terms/effort")[-1, 1] < 0
+
+
+@pytest.mark.cuda
+def test_a_simulator_on_a_gpu(script):
+    flags = script.small(), POINT_MASS, "--preset robot --critic-obs wind --log-info terms --eval-episodes 1 --cuda"
+    run = script.train(*flags, {"max_episode_steps": 5})
+    assert "cuda" in run.output and run.json("eval")["lengths"] == [5] * 4
