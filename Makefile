@@ -1,8 +1,9 @@
 PYTHON ?= python3
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+TORCH = $$(grep '^torch==' constraints.txt)
 PYTEST = .venv/bin/python -m pytest --numprocesses 2
 
-.PHONY: train test test-fast test-exhaustive lint bench gpu
+.PHONY: train test test-fast test-exhaustive test-mjlab lint bench gpu
 
 train: .venv/base.stamp
 	.venv/bin/python ppo.py
@@ -15,6 +16,9 @@ test-fast: .venv/dev.stamp
 
 test-exhaustive: .venv/dev.stamp
 	$(PYTEST) -m exhaustive
+
+test-mjlab: .venv-mjlab/stamp
+	.venv-mjlab/bin/python -m pytest tests/test_mjlab.py
 
 lint: .venv/dev.stamp
 	.venv/bin/ruff check .
@@ -33,10 +37,17 @@ gpu: .venv/dev.stamp .venv/bench.stamp
 
 .venv/base.stamp: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	$(PIP) $$(grep '^torch==' constraints.txt)
+	$(PIP) $(TORCH)
 	$(PIP) --editable .
 	touch $@
 
 .venv/dev.stamp .venv/bench.stamp: .venv/%.stamp: .venv/base.stamp
 	$(PIP) --editable '.[$*]'
+	touch $@
+
+# mjlab pins its own MuJoCo, so it gets an environment of its own.
+.venv-mjlab/stamp: pyproject.toml constraints.txt
+	test -x .venv-mjlab/bin/python || $(PYTHON) -m venv .venv-mjlab
+	.venv-mjlab/bin/python -m pip install --quiet $(TORCH)
+	.venv-mjlab/bin/python -m pip install --quiet $(TORCH) mjlab==1.6.1 --editable . pytest hypothesis
 	touch $@

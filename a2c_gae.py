@@ -92,6 +92,7 @@ class Args:
     activation: Literal["tanh", "relu", "elu"] = "tanh"  # in those layers
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
     log_info: Free[tuple[str, ...]] = ()  # numbers from `info` to chart; a/b is nested, and a dictionary gives all
+    mask_actions: bool = False  # take only the discrete actions that the environment's mask calls legal
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -146,7 +147,7 @@ class Agent(nn.Module):
         self.encoder = Encoder(observation_space, args)
         self.critic_encoder = Encoder(observation_space, args, privileged=True)
         self.actions = Actions(action_space, args)
-        self.head = GaussianHead(self.actions, args) if self.actions.is_box else CategoricalHead(self.actions)
+        self.head = make_head(self.actions, args)
         self.memory = Memory(self.encoder.size + self.actions.size, args.lstm_size) if args.lstm_size else None
 
         inputs = args.lstm_size or self.encoder.size
@@ -171,7 +172,7 @@ class Agent(nn.Module):
         if self.memory:
             last_action = self.actions.features(step["last_action"]) * ~step["start"].unsqueeze(-1)
             features, state = self.memory(torch.cat([features, last_action], -1), step["start"], state)
-        return self.head(self.policy_layer(self.actor(features))), features, state
+        return self.head(self.policy_layer(self.actor(features)), step), features, state
 
     def initial_state(self, num_envs: int) -> Data:
         return self.memory.initial_state(num_envs) if self.memory else {}
@@ -217,17 +218,27 @@ class Memory(nn.Module):
         return self.replay(x, start, tree_map(lambda recorded: recorded[0], state)), {}
 
 
+def make_head(actions: Actions, args: Args) -> CategoricalHead | GaussianHead | MixedHead:
+    """A head turns `size` numbers into a policy. All discrete parts of an action share one, and so do all Boxes."""
+    if actions.counts and actions.dims:
+        return MixedHead(CategoricalHead(actions), GaussianHead(actions, args))
+    return CategoricalHead(actions) if actions.counts else GaussianHead(actions, args)
+
+
 class CategoricalHead(nn.Module):
-    """Turns `size` numbers into the policy for Discrete, MultiDiscrete or MultiBinary actions."""
+    """For Discrete, MultiDiscrete and MultiBinary actions."""
 
     def __init__(self, actions: Actions) -> None:
         super().__init__()
-        self.size, self.shape = actions.size, (len(actions.counts), max(actions.counts))
+        self.shape = len(actions.counts), max(actions.counts)
+        self.size = math.prod(self.shape)
         exists = torch.arange(self.shape[1]) < torch.tensor(actions.counts).unsqueeze(-1)
         self.padding = nn.Buffer(torch.where(exists, 0.0, -1e9), persistent=False)  # for choices with fewer options
 
-    def forward(self, outputs: Tensor) -> Categorical:
+    def forward(self, outputs: Tensor, step: Data) -> Categorical:
         logits = outputs.view(outputs.shape[:-1] + self.shape) + self.padding
+        if "legal" in step:  # --mask-actions. With -inf, the entropy's 0 * log 0 would be NaN
+            logits = logits.masked_fill(~step["legal"], -1e9)
         return Categorical(logits.log_softmax(-1))
 
 
@@ -252,14 +263,14 @@ class Categorical(NamedTuple):
 
 
 class GaussianHead(nn.Module):
-    """Turns `size` numbers into the policy for Box actions. Its deviation is learned, and the same in every state."""
+    """For Box actions. The deviation is learned, and the same in every state."""
 
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
-        self.size = actions.size
-        self.log_std = nn.Parameter(torch.full((actions.size,), float(args.init_log_std)))
+        self.size = actions.dims
+        self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
 
-    def forward(self, outputs: Tensor) -> Gaussian:
+    def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         return Gaussian(outputs, self.log_std)
 
 
@@ -287,7 +298,40 @@ class Gaussian(NamedTuple):
         return (HALF + self.log_std + LOG_SQRT_2PI).sum(-1).expand(self.mean.shape[:-1])
 
 
-Policy = Categorical | Gaussian  # or any of torch.distributions
+class MixedHead(nn.Module):
+    """For a Dict or Tuple that has both kinds of action."""
+
+    def __init__(self, discrete: CategoricalHead, box: GaussianHead) -> None:
+        super().__init__()
+        self.discrete, self.box, self.size = discrete, box, discrete.size + box.size
+
+    def forward(self, outputs: Tensor, step: Data) -> Mixed:
+        for_discrete, for_box = outputs.split([self.discrete.size, self.box.size], -1)
+        return Mixed(self.discrete(for_discrete, step), self.box(for_box, step))
+
+
+class Mixed(NamedTuple):
+    """Both, independently. An action is [..., K + D]: the indices, as floats, and then the rest."""
+
+    discrete: Categorical
+    box: Gaussian
+
+    def sample(self) -> Tensor:
+        return torch.cat([self.discrete.sample(), self.box.sample()], -1)
+
+    @property
+    def mode(self) -> Tensor:
+        return torch.cat([self.discrete.mode, self.box.mode], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        indices, rest = action.tensor_split([self.discrete.log_probs.shape[-2]], -1)
+        return self.discrete.log_prob(indices.long()) + self.box.log_prob(rest)
+
+    def entropy(self) -> Tensor:
+        return self.discrete.entropy() + self.box.entropy()
+
+
+Policy = Categorical | Gaussian | Mixed  # or any of torch.distributions
 
 
 # ---- Rollout ---------------------------------------------------------------------------------------------------------
@@ -305,7 +349,7 @@ Policy = Categorical | Gaussian  # or any of torch.distributions
 def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data, Data]:
     """Act for T steps. Returns the rollout, and the state to go on from.
 
-    [T + 1, N, ...]  obs, start, last_action, state, value
+    [T + 1, N, ...]  obs, start, last_action, state, value; with --mask-actions, legal [..., K, options]
     [T, N, ...]      action, log_prob, reward, terminated, truncated, valid, next (see `look_ahead`)
 
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
@@ -489,7 +533,8 @@ def train(args: Args) -> dict[str, Any]:
 #           Encoder(space, args)           step["obs"] -> [..., .size]: images through a CNN (.has_cnn; IMPALA's has
 #                                          Residual blocks), the rest flattened (.has_vectors); with Normalizers.
 #                                          It leaves out --critic-obs; with `privileged=True` it takes those alone
-#           Actions(space, args)           .is_box, or the .counts of options; .features(action) is [..., .size]
+#           Actions(space, args)           the .counts of options in its K discrete choices, and its .dims, the D
+#                                          entries of its Boxes; .features(action) is [..., .size]
 #           replay_lstm(cell, ...)         an LSTMCell's outputs over a sequence, its state zeroed at each start
 #           Statistics(size)               the .mean, .std and .peak size of all that you have given to .observe(x)
 #           Normalizer(size)               standardises its input, by statistics that only this call moves:
@@ -698,7 +743,8 @@ def resolve(args: Args) -> Args:
 
 def choose_preset(args: Args) -> str:
     action_space, family = env_spaces(args)[1], env_family(args)
-    return family if family in PRESETS else "continuous" if isinstance(action_space, Box) else "discrete"
+    is_continuous = any(isinstance(part, Box) for _, part in leaves(action_space).values())
+    return family if family in PRESETS else "continuous" if is_continuous else "discrete"
 
 
 def check_ranges(args: Args) -> None:
@@ -988,13 +1034,22 @@ class Envs:
         self.score = self.length = arrays.full(self.num_envs, 0, float)
         self.lives = self.read_info(info, self.never).get("lives", self.missing)
         self.history, self.logged = list[tuple](), defaultdict[str, list](list)
+        self.ignores_mask = not self.args.mask_actions and self.actions.counts and find_mask(self.vector, obs, info)
+        self.masks = Masks(self.actions) if self.args.mask_actions else None
+        self.is_stuck, self.legal = self.never, dict[str, Tensor]()
+        self.read_mask(obs, info)
+        self.check_masks()
 
     def observe(self) -> dict[str, Any]:
         """What the agent acts on."""
-        return {"obs": self.obs, "start": self.tensor(self.start), "last_action": self.last_action}
+        return {"obs": self.obs, "start": self.tensor(self.start), "last_action": self.last_action, **self.legal}
 
     def step(self, action: Tensor) -> dict[str, Any]:
-        obs, reward, terminated, truncated, info = call_env(self.vector.step, self.actions.to_env(action))
+        try:
+            obs, reward, terminated, truncated, info = call_env(self.vector.step, self.actions.to_env(action))
+        except Exception:
+            self.check_masks()  # the likelier cause, if there was no legal action to send
+            raise
         check_signals()
         arrays, before, self.obs, self.last_action = self.arrays, self.obs, self.read(obs), action
         reward = one_each("reward", reward, float, self.num_envs, arrays)
@@ -1005,6 +1060,7 @@ class Envs:
         guessed = truncated & ~terminated if self.is_same_step and info.get("final_obs") is None else self.never
         self.count(reward, ended, guessed, numbers)
         self.start, self.is_resetting = (ended, self.never) if self.is_same_step else (self.is_resetting, ended)
+        self.read_mask(obs, info)
 
         if self.args.episodic_life:
             lives = self.filled(numbers.get("lives", self.missing), self.lives)
@@ -1026,6 +1082,17 @@ class Envs:
             ended = self.tensor(ended)
             return tree_map(lambda old, new: torch.where(for_rows(ended, new), old, new), before, self.obs)
         return {part.key: self.tensor(part.encode(part.with_final(obs, final, ended))) for part in self.parts}
+
+    def read_mask(self, obs: Any, info: dict[str, Any]) -> None:
+        if self.masks:
+            legal, is_empty = self.masks.read(find_mask(self.vector, obs, info), self.num_envs)
+            self.legal, self.is_stuck = {"legal": self.tensor(legal)}, self.is_stuck | is_empty & ~self.is_resetting
+            if self.arrays.device is None:  # with tensors, to look now would be to wait: see `check_finite`
+                self.check_masks()
+
+    def check_masks(self) -> None:
+        if self.masks and self.is_stuck.any():
+            raise EnvError("the environment gave an action mask with no legal action, in an episode that has not ended")
 
     def read_info(self, info: dict[str, Any], ended: Array) -> dict[str, Array]:
         """The entries that are used, each as a number for every environment; NaN for one that gave none."""
@@ -1087,6 +1154,7 @@ class Envs:
 
     def check_finite(self, rollout: dict[str, Any], steps: Sequence[object]) -> None:
         """`steps` names the rollout's rows."""
+        self.check_masks()
         checked = []
         for obs in [rollout["obs"], rollout["next"]["obs"]] if self.is_same_step else [rollout["obs"]]:
             checked += [(part.describe_nan(), obs[part.key]) for part in self.parts if part.dtype.kind == "f"]
@@ -1299,46 +1367,149 @@ def observed_parts(space: Space, args: Args, arrays: Arrays = NUMPY) -> list[Par
 
 
 class Actions:
-    """An action space as the agent sees it: for a Box, floats [..., size] that span -1 to 1; else indices [..., K]."""
+    """An action space as the agent sees it: the index of each discrete choice, then each Box entry from -1 to 1."""
 
-    def __init__(self, space: Any, args: Args, arrays: Arrays = NUMPY) -> None:
-        if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
-            raise UsageError(f"cannot act in {space}: wrap it as a Box, Discrete, MultiDiscrete or MultiBinary")
-        self.space: Any = space
-        self.is_box, self.arrays = isinstance(space, Box), arrays
-        if not isinstance(space, Box):
-            self.counts: list[int] = option_counts(space).tolist()
-            self.start, self.size = arrays.copy(getattr(space, "start", 0), int), len(self.counts) * max(self.counts)
+    def __init__(self, space: Space, args: Args, arrays: Arrays = NUMPY) -> None:
+        self.space, self.arrays, spaces = space, arrays, list[Any]()
+        map_space(spaces.append, space)
+        if not (spaces and all(isinstance(x, Box | Discrete | MultiDiscrete | MultiBinary) for x in spaces)):
+            raise UsageError(f"cannot act in {space}: wrap it as Box, Discrete, MultiDiscrete or MultiBinary parts")
+        self.choices = [x for x in spaces if not isinstance(x, Box)]
+        self.counts: list[int] = [count for x in self.choices for count in option_counts(x).tolist()]
+        self.dims = sum(x.low.size for x in spaces if isinstance(x, Box))
+        self.size = len(self.counts) * max(self.counts, default=0) + self.dims
+        if args.mask_actions and not self.counts:
+            raise UsageError(f"--mask-actions needs a discrete action, and {space} has none: leave the flag out")
+        self.parts, ends = list[ActionPart](), {False: 0, True: len(self.counts)}
+        for x in spaces:
+            first = ends[is_box := isinstance(x, Box)]
+            ends[is_box] += math.prod(x.shape)
+            self.parts.append(ActionPart(x, slice(first, ends[is_box]), args, arrays))
+
+    def zeros(self, count: int) -> Tensor:
+        return torch.zeros(count, len(self.counts) + self.dims, dtype=torch.float32 if self.dims else torch.long)
+
+    def features(self, action: Tensor) -> Tensor:
+        if not self.counts:
+            return action
+        indices = action[..., : len(self.counts), None]
+        codes = (indices == torch.arange(max(self.counts), device=action.device)).flatten(-2).float()
+        return torch.cat([codes, action[..., len(self.counts) :]], -1) if self.dims else codes
+
+    def to_env(self, action: Tensor) -> Any:
+        x, parts = action.to(self.arrays.device) if self.arrays.device else action.cpu().numpy(), iter(self.parts)
+        return map_space(lambda _: next(parts).to_env(x), self.space)
+
+
+def map_space(function: Callable[[Any], Any], space: Any) -> Any:
+    """A result for each part, nested as the space is."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: map_space(function, part) for key, part in space.items()}
+    return tuple(map_space(function, x) for x in space) if isinstance(space, gym.spaces.Tuple) else function(space)
+
+
+class ActionPart:
+    """One array of an action, which is made from some `columns` of the agent's."""
+
+    def __init__(self, space: Any, columns: slice, args: Args, arrays: Arrays) -> None:
+        self.space, self.columns, self.arrays, self.is_box = space, columns, arrays, isinstance(space, Box)
+        if not self.is_box:
+            self.start = arrays.copy(getattr(space, "start", 0), int)
             return
-        dtype: Any = space.dtype
+        dtype = space.dtype
         largest = np.finfo(dtype).max.item() if dtype.kind == "f" else np.nextafter(2.0**63, 0)
         low, high = space.low.astype(float).clip(min=-largest), space.high.astype(float).clip(max=largest)
         bounded = (low > -1e30) & (high < 1e30)  # the largest float32 often stands for infinity
         if not (args.old_spaces and dtype.kind != "f"):
             bounded &= space.bounded_below & space.bounded_above
         bottom, top = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        centre, radius, self.size = (top + bottom) / 2, (top - bottom) / 2, low.size
+        centre, radius = (top + bottom) / 2, (top - bottom) / 2
         if not args.old_spaces:  # with one bound, -1 to 1 lies around 0 if it can, and else against that bound
             centre = np.where(bounded, centre, np.clip(0, low + 1, high - 1))
         self.low, self.high, self.centre, self.radius = (arrays.copy(x, float) for x in (low, high, centre, radius))
         self.exact_bounds = arrays.copy(space.low, dtype), arrays.copy(space.high, dtype)  # a float rounds huge ones
 
-    def zeros(self, count: int) -> Tensor:
-        return torch.zeros(count, self.size) if self.is_box else torch.zeros(count, len(self.counts), dtype=torch.long)
-
-    def features(self, action: Tensor) -> Tensor:
-        if self.is_box:
-            return action
-        return (action.unsqueeze(-1) == torch.arange(max(self.counts), device=action.device)).flatten(-2).float()
-
-    def to_env(self, action: Tensor) -> Array:
+    def to_env(self, action: Array) -> Array:
         """Only the environment sees a clipped action: learning needs the one that was sampled."""
         arrays, xp, dtype = self.arrays, self.arrays.xp, self.space.dtype
-        x = (action.to(arrays.device) if arrays.device else action.cpu().numpy()).reshape(-1, *self.space.shape)
+        x = action[:, self.columns].reshape(len(action), *self.space.shape)
         if not self.is_box:
-            return arrays.copy(x + self.start, dtype)
+            return arrays.copy(xp.asarray(x, dtype=xp.int64) + self.start, dtype)
         x = xp.fmin(xp.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
         return arrays.copy(x, dtype) if dtype.kind == "f" else arrays.copy(x.round(), dtype).clip(*self.exact_bounds)
+
+
+def find_mask(env: Any, obs: Any, info: dict[str, Any]) -> Callable[[], Any] | None:
+    """A function that gives the action mask of an environment, or of a batch of them, if there is one."""
+    for place in obs, info:
+        if isinstance(place, Mapping) and place.get("action_mask") is not None:
+            return partial(place.get, "action_mask")
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) and not hasattr(env, "action_masks"):
+        env = env.env
+    if isinstance(env, gym.vector.SyncVectorEnv) and env.envs[0].has_wrapper_attr("action_masks"):
+        return lambda: list(env.call("action_masks"))
+    return method if callable(method := getattr(env, "action_masks", None)) else None
+
+
+class Masks:
+    """A mask has an entry for each option of each choice: joined in one array, or in a tuple or dictionary of them."""
+
+    def __init__(self, actions: Actions) -> None:
+        self.space, self.arrays, counts = actions.space, actions.arrays, np.array(actions.counts)
+        exists = np.arange(counts.max()) < counts[:, None]
+        is_bit = np.concatenate([[isinstance(x, MultiBinary)] * math.prod(x.shape) for x in actions.choices])
+        self.size, self.exists = int(counts.sum()), self.arrays.copy(exists, bool)
+        self.layouts = {}  # by a mask's size: where each choice ends in it, and the entry of each option, or -1
+        for covered in ~is_bit, np.ones_like(is_bit):  # it may leave out the MultiBinary parts
+            entries = np.where(kept := exists & covered[:, None], kept.cumsum().reshape(kept.shape) - 1, -1)
+            self.layouts[int(kept.sum())] = set(counts[covered].cumsum()), self.arrays.copy(entries, int)
+
+    def join(self, mask: Any, batch: tuple[int, ...] = ()) -> Array:
+        """A mask, or a batch of them, as booleans [..., K, options]."""
+        if batch and (isinstance(mask, list) or getattr(mask, "dtype", None) == np.object_) and len(mask) == batch[0]:
+            return self.arrays.rows([self.exists & False if row is None else self.join(row) for row in mask])
+        try:
+            pieces = [self.arrays.copy(x, np.float32) for x in mask_pieces(mask, self.space)]
+        except (TypeError, ValueError):
+            raise self.misfit("that is not made of arrays") from None
+        if odd := [tuple(x.shape) for x in pieces if x.shape[: len(batch)] != batch]:
+            raise self.misfit(f"of shape {odd[0]} for {batch[0]} environments")
+        sizes = [math.prod(x.shape[len(batch) :]) for x in pieces]
+        ends, entries = self.layouts.get(sum(sizes), ((), None))
+        if not sizes or not all(end in ends for end in itertools.accumulate(sizes)):
+            raise self.misfit(f"of size {' + '.join(map(str, sizes)) or 0}")
+        joined = self.arrays.xp.concatenate([x.reshape(*batch, -1) for x in pieces], -1)
+        if self.arrays.device is None and not joined.min() >= 0:  # such as one of 0 and -inf, to add to logits
+            raise self.misfit(f"that holds {joined.min()}")
+        return ((joined > 0)[..., entries] | (entries < 0)) & self.exists
+
+    def read(self, source: Callable[[], Any] | None, count: int) -> tuple[Array, Array]:
+        """The legal options, and which environments have a choice with none. There, all are let through."""
+        legal = self.join(take_mask(source), (count,))
+        is_empty = ~legal.any(-1)
+        return legal | is_empty[..., None] & self.exists, is_empty.any(-1)
+
+    def misfit(self, what: str) -> EnvError:
+        needs = f"{textwrap.shorten(str(self.space), 200)} needs {self.size} entries, true for each legal option"
+        return EnvError(f"the environment gave an action mask {what}, but {needs}")
+
+
+def take_mask(source: Callable[[], Any] | None) -> Any:
+    if source is None:
+        places = 'the observation\'s "action_mask", info["action_mask"] or action_masks()'
+        raise EnvError(f"--mask-actions is on, but the environment gave no mask in {places}")
+    return call_env(source)
+
+
+def mask_pieces(mask: Any, space: Any) -> list[Any]:
+    """A mask's arrays, in the order of the action space."""
+    if isinstance(mask, Mapping) and isinstance(space, gym.spaces.Dict):
+        pairs: Iterable = [(mask.get(key), part) for key, part in space.items() if not isinstance(part, Box)]
+    elif isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        pairs = itertools.zip_longest(mask, space if isinstance(space, gym.spaces.Tuple) else ())
+    else:
+        return [] if mask is None else [mask]
+    return [piece for pair in pairs for piece in mask_pieces(*pair)]
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
@@ -1369,6 +1540,7 @@ class Guarded(gym.Wrapper):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__(env)
         self.parts, self.keys = observed_parts(env.observation_space, args), info_keys(args)
+        self.masks = Masks(Actions(env.action_space, args)) if args.mask_actions else None
 
     def checked(self, result: Any, method: str, length: int) -> tuple:
         if not isinstance(result, (tuple, list)) or len(result) != length or not isinstance(result[-1], dict):
@@ -1377,16 +1549,27 @@ class Guarded(gym.Wrapper):
             part.find(result[0])
         return *result[:-1], {name: as_number(x) for name, x, _ in info_entries(result[-1], self.keys)}
 
+    def mask_entry(self, obs: Any, info: dict[str, Any], is_final: bool = False) -> dict[str, Any]:
+        """Wherever the mask is, it goes on in `info`, in one form. Without the flag, only word of it does."""
+        source = find_mask(self.env, obs, info)
+        if not self.masks:
+            return {"action_mask": True} if source else {}
+        legal = self.masks.exists if is_final else self.masks.join(take_mask(source))
+        return {"action_mask": legal[self.masks.exists]}
+
     def reset(self, **options: Any) -> Any:
-        return self.checked(call_env(partial(self.env.reset, **options)), "reset", 2)
+        obs, info = self.checked(result := call_env(partial(self.env.reset, **options)), "reset", 2)
+        return obs, info | self.mask_entry(obs, result[-1])
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.checked(call_env(self.env.step, action), "step", 5)
+        obs, reward, terminated, truncated, info = self.checked(result := call_env(self.env.step, action), "step", 5)
         if not isinstance(reward, float):
             reward = one_each("reward", reward, float, 1).item()
         if not isinstance(terminated, bool) or not isinstance(truncated, bool):
             terminated = one_each("terminated", terminated, bool, 1).item()
             truncated = one_each("truncated", truncated, bool, 1).item()
+        if self.masks:
+            info |= self.mask_entry(obs, result[-1], is_final=terminated or truncated)
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
@@ -2025,6 +2208,8 @@ def describe(checkpoint: Checkpoint, envs: Envs, buffer_size: int) -> None:
     print(f"  device        {device_of(agent)}, {torch.get_num_threads()} thread(s), {ranks.size} rank(s)")
     print(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
     print(f"  folder        {checkpoint.folder}, from step {checkpoint.global_step:,}", flush=True)
+    if envs.ignores_mask:
+        print(f"Warning: {args.env_id} offers an action mask, which only --mask-actions obeys", file=sys.stderr)
 
 
 class Run:
@@ -2143,12 +2328,8 @@ class Logs:
     """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the files back to the checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, cleanup: ExitStack) -> None:
-        self.checkpoint, self.args, folder, step = (
-            checkpoint,
-            checkpoint.args,
-            checkpoint.folder,
-            checkpoint.global_step,
-        )
+        self.checkpoint, self.args = checkpoint, checkpoint.args
+        folder, step = checkpoint.folder, checkpoint.global_step
         self.charted_at, self.printed_at = step, time.monotonic()
         self.pending = defaultdict[str, list[float]](list)
         self.csv = cleanup.enter_context((folder / "episodes.csv").open("a+b"))
@@ -2373,14 +2554,13 @@ def check_video(agent: Agent, args: Args) -> None:
             f"--capture-video cannot film {args.env_id}: {error!r}\nIt needs the '.[video]' extra, an environment "
             "that renders rgb_array and, for MuJoCo, EGL (or OSMesa, with MUJOCO_GL=osmesa)"
         ) from error
-    try:
-        if not (
-            args.eval_only or is_simulator(args)
-        ):  # then the filmed environment comes and goes beside those that train
-            with caller_undisturbed(), open_envs(args, [0]) as vector:
-                (envs := Envs(vector, args, torch.device("cpu"))).reset()
-                play(agent, args, 1)
-                envs.step(envs.last_action)
+    if args.eval_only or is_simulator(args):
+        return
+    try:  # in training, the filmed environment comes and goes beside the others
+        with caller_undisturbed(), open_envs(args, [0]) as vector:
+            (envs := Envs(vector, args, device_of(agent))).reset()
+            play(agent, args, 1)
+            play_one_each(copy.deepcopy(agent).eval(), envs, args)
     except Exception as error:
         raise UsageError(
             f"--capture-video needs a second {args.env_id} beside those that train, and that fails: {error!r}\n"

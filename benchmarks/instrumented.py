@@ -7,6 +7,7 @@ import json
 import re
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ def overhead(script: Any, args: Any) -> dict[str, float]:
     """Timed directly: a few per cent would vanish in the noise between a run with logs and one without."""
     logging = [time_calls(script.Run, "record"), time_calls(script, "value_metrics")]
     checkpoints = time_calls(script.Run, "save")
-    seconds = script.train(args)["seconds"]
-    return {"logging": sum(map(sum, logging)) / seconds, "checkpoints": checkpoints[-1] / args.checkpoint_interval}
+    summary = script.train(replace(args, checkpoint_interval=1e9))  # `record` would count a checkpoint as logging
+    shares = sum(map(sum, logging)) / summary["seconds"], checkpoints[-1] / args.checkpoint_interval
+    return {"logging": shares[0], "checkpoints": shares[1], "sps": summary["sps"]}
 
 
 def turns(script: Any, args: Any) -> dict[str, float]:

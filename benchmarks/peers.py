@@ -1,4 +1,4 @@
-"""Stable-Baselines3's side of speed.py: `peers.py WORKLOAD THREADS SEED`."""
+"""Stable-Baselines3's side of speed.py and actions.py: `peers.py WORKLOAD THREADS SEED`."""
 
 import json
 import sys
@@ -6,7 +6,9 @@ import time
 from statistics import fmean
 from typing import Any
 
+import gymnasium as gym
 import torch
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -15,12 +17,27 @@ from turns import Clock
 from workloads import WORKLOADS, Workload
 
 
+class TaxiMasks(gym.Wrapper):
+    """MaskablePPO asks for the mask by a method."""
+
+    def reset(self, **options: Any) -> Any:
+        _, self.info = result = self.env.reset(**options)
+        return result
+
+    def step(self, action: Any) -> Any:
+        *_, self.info = result = self.env.step(action)
+        return result
+
+    def action_masks(self) -> Any:
+        return self.info["action_mask"]
+
+
 def make_envs(work: Workload, seed: int) -> VecEnv:
     if work.is_atari:
         import ale_py  # noqa: F401  (registers the ids)
 
         return VecFrameStack(make_atari_env(work.env_id, work.num_envs, seed), 4)
-    envs = make_vec_env(work.env_id, work.num_envs, seed)
+    envs = make_vec_env(work.env_id, work.num_envs, seed, wrapper_class=TaxiMasks if work.masks else None)
     return VecNormalize(envs) if work.normalize else envs
 
 
@@ -36,9 +53,9 @@ def make_model(work: Workload, seed: int) -> Any:
     envs, settings = make_envs(work, seed), make_settings(work, seed)
     if work.script == "a2c_gae":
         return A2C("MlpPolicy", envs, use_rms_prop=False, **settings)
+    if work.masks:
+        return MaskablePPO("MlpPolicy", envs, **settings)
     if work.lstm_size:
-        from sb3_contrib import RecurrentPPO
-
         network = dict(lstm_hidden_size=work.lstm_size, shared_lstm=True, enable_critic_lstm=False)
         return RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=network, **settings)
     return PPO("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **settings)
@@ -81,10 +98,26 @@ def solve_cartpole(seed: int) -> dict[str, float]:
     return {"seconds": float("inf") if unsolved() else time.perf_counter() - start}
 
 
+def score_taxi(seed: int, settings: str, steps: int) -> dict[str, float]:
+    """With MaskablePPO's "defaults", or with the settings of our discrete "preset"."""
+    envs: Any = make_vec_env("Taxi-v4", 16 if settings == "preset" else 1, seed, wrapper_class=TaxiMasks)
+    options: dict[str, Any] = {}
+    if settings == "preset":
+        envs = VecNormalize(envs, norm_obs=False, gamma=0.999)
+        options = dict(n_steps=64, batch_size=256, n_epochs=4, gamma=0.999, gae_lambda=0.98, ent_coef=0.01)
+        options |= dict(vf_coef=0.25, learning_rate=lambda remaining: 2e-3 * max(0, remaining))
+    model, start = MaskablePPO("MlpPolicy", envs, seed=seed, **options), time.perf_counter()
+    model.learn(steps)
+    speed = model.num_timesteps / (time.perf_counter() - start)
+    return {"train_return": fmean(episode["r"] for episode in model.ep_info_buffer or []), "sps": speed}
+
+
 if __name__ == "__main__":
     name, threads, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(threads)
     if name == "solve":
         print(json.dumps(solve_cartpole(seed)))
+    elif name == "masks":
+        print(json.dumps(score_taxi(seed, sys.argv[4], int(sys.argv[5]))))
     else:
         make_model(WORKLOADS[name], seed).learn(10**9, Ticker())

@@ -8,6 +8,7 @@ The contestants take turns, and each ratio is the median over the rounds, so tha
 """
 
 import argparse
+import itertools
 import math
 import subprocess
 import tempfile
@@ -64,9 +65,11 @@ def commit(args: argparse.Namespace) -> None:
     """What a change to the scripts has cost or gained."""
     print_header("Work", "Steps/s", f"At {args.commit}", "Ratio (quartiles)", "Rounds", "MiB", f"MiB at {args.commit}")
     for work in map(WORKLOADS.__getitem__, args.rows):
+        source = subprocess.check_output(["git", "show", f"{args.commit}:{work.script}.py"], cwd=ROOT)
+        if work.masks and b"mask_actions" not in source:
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            earlier = Path(folder, "earlier.py")
-            earlier.write_bytes(subprocess.check_output(["git", "show", f"{args.commit}:{work.script}.py"], cwd=ROOT))
+            (earlier := Path(folder, "earlier.py")).write_bytes(source)
             flags = [*work.flags(), "--total-timesteps", 1e9]
             scripts = {"now": work.script, "then": earlier}
             results = contest({name: [INSTRUMENTED, "turns", x, *flags] for name, x in scripts.items()}, args.seconds)
@@ -147,8 +150,19 @@ def scaling(args: argparse.Namespace) -> None:
         print_row(f"`{script}.py`", *(f"{run['seconds']:.1f} s, {run['memory']:.0f} MiB" for run in runs))
 
 
+def simulator(args: argparse.Namespace) -> None:
+    """examples/point_mass.py with the robot preset, for ten rollouts. Its episodes last 100 steps."""
+    flags = "--env-id examples.point_mass:PointMass-v0 --preset robot --critic-obs wind --log-info terms"
+    print_header("Environments", "Layers", "Steps/s", "Logging's share", "MiB")
+    for count, layers in itertools.product([4096, 40_960], ["512 256 128", "64 64"]):
+        size = f"--num-envs {count} --total-timesteps {240 * count} --mlp-layers {layers} --eval-episodes 0"
+        result = measure(INSTRUMENTED, "overhead", "ppo", *f"{flags} {size}".split())
+        print_row(f"{count:,}", layers, result["sps"], f"{result['logging']:.2%}", result["memory"])
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (peers, commit, sbx, solve, overhead, ranks, stragglers, scaling)}
+    functions = peers, commit, sbx, solve, overhead, ranks, stragglers, scaling, simulator
+    tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))

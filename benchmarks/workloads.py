@@ -15,6 +15,7 @@ class Workload:
     lstm_size: int = 0
     normalize: bool = False
     script: str = "ppo"
+    masks: bool = False
 
     @property
     def is_atari(self) -> bool:
@@ -27,6 +28,7 @@ class Workload:
             --total-timesteps {self.total_timesteps} --lstm-size {self.lstm_size} --{no}norm-obs --{no}norm-reward
             --learning-rate 2.5e-4 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --ent-coef 0.01 --vf-coef 0.5
             --max-grad-norm 0.5 --hidden-size {512 if self.is_atari else 64} --eval-episodes 0"""
+        flags += " --mask-actions" * self.masks
         if self.script == "a2c_gae":
             return f"{flags} --no-norm-adv".split()
         flags += f" --update-epochs {self.epochs} --num-minibatches {self.minibatches}"
@@ -40,4 +42,5 @@ WORKLOADS = {
     "pong": Workload("Pong, 8 x 128, 4 x 4", "PongNoFrameskip-v4", 8, 128, 4_000),
     "lstm": Workload("CartPole, LSTM of 64, 16 x 128, 4 x 4", "CartPole-v1", 16, 128, 20_480, lstm_size=64),
     "a2c": Workload("A2C, CartPole, 16 x 16", "CartPole-v1", 16, 16, 102_400, script="a2c_gae"),
+    "taxi": Workload("Taxi, with masks, 16 x 64, 4 x 4", "Taxi-v4", 16, 64, 30_720, masks=True),
 }

@@ -349,6 +349,9 @@ ACTIONS = {
     "scalar-box": spaces.Box(2, 3, ()),
     "integer-box": spaces.Box(0, 3, (2,), np.int32),
 }
+ACTIONS["mixed"] = spaces.Dict(
+    z=ACTIONS["box"], a=spaces.Tuple([ACTIONS["discrete"], ACTIONS["scalar-box"]]), m=ACTIONS["multi-binary"]
+)
 UNSUPPORTED = {"sequence": spaces.Sequence(spaces.Discrete(2)), "text": spaces.Text(3), "dict": OBSERVATIONS["nested"]}
 
 

@@ -8,20 +8,34 @@ from gymnasium import spaces
 from torch import distributions
 
 
+def parts(space):
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [x for part in (space.values() if isinstance(space, spaces.Dict) else space) for x in parts(part)]
+    return [space]
+
+
+def option_counts(space):
+    """Of each discrete choice in a space."""
+    discrete = [x for x in parts(space) if not isinstance(x, spaces.Box)]
+    sizes = [np.full(x.shape, x.n if isinstance(x, spaces.Discrete) else getattr(x, "nvec", 2)) for x in discrete]
+    return [int(count) for each in sizes for count in each.flat]
+
+
 def factors(agent, batch):
     """The policy as a list of independent distributions, one for each entry of an action."""
     outputs = []
     with agent.policy_layer.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
         agent(batch)
-    raw, space = outputs[0], agent.actions.space
-    if isinstance(space, spaces.Box):
-        return [distributions.Normal(raw[..., i], log_std.exp()) for i, log_std in enumerate(agent.head.log_std)]
-    if isinstance(space, spaces.MultiBinary):
-        counts = [2] * int(np.prod(space.shape))
-    else:
-        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    logits = raw.unflatten(-1, (len(counts), -1))
-    return [distributions.Categorical(logits=logits[..., i, :count]) for i, count in enumerate(counts)]
+    raw, counts, result = outputs[0], option_counts(agent.actions.space), []
+    for i, count in enumerate(counts):
+        logits = raw[..., i * max(counts) :][..., :count]
+        if "legal" in batch:
+            logits = logits.masked_fill(~batch["legal"][..., i, :count], -torch.inf)
+        result.append(distributions.Categorical(logits=logits))
+    for log_stds in agent.head.parameters():
+        means = raw[..., -len(log_stds) :].unbind(-1)
+        result += [distributions.Normal(mean, log_std.exp()) for mean, log_std in zip(means, log_stds, strict=True)]
+    return result
 
 
 def log_prob_and_entropy(agent, batch):

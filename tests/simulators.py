@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from torch.utils._pytree import tree_map
 
 MODES = {"next": AutoresetMode.NEXT_STEP, "same": AutoresetMode.SAME_STEP, "disabled": AutoresetMode.DISABLED}
 
@@ -117,7 +118,7 @@ class AsTensors(gym.vector.VectorWrapper):
         return self.convert(self.env.reset(**options))
 
     def step(self, actions):
-        return self.convert(self.env.step(actions.numpy()))
+        return self.convert(self.env.step(tree_map(torch.Tensor.numpy, actions)))
 
 
 gym.register("Scripted-v0", vector_entry_point=Scripted)

@@ -45,15 +45,24 @@ simple_spaces = st.one_of(
     ),
     st.builds(spaces.MultiBinary, shapes.filter(len)),
 )
-nested_spaces = st.recursive(
-    simple_spaces | st.just(spaces.Discrete(5000)),
-    lambda parts: (
-        st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple)
-        | st.dictionaries(st.sampled_from(["a", "b.c", "keys"]), parts, min_size=1).map(spaces.Dict)
-    ),
-    max_leaves=4,
-)
+
+
+def nested(leaves):
+    def containers(parts):
+        keys = st.sampled_from(["a", "b.c", "keys"])
+        tuples = st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple)
+        return tuples | st.dictionaries(keys, parts, min_size=1).map(spaces.Dict)
+
+    return st.recursive(leaves, containers, max_leaves=4)
+
+
 ends = st.tuples(st.sampled_from([0, 0.3, 1]), st.sampled_from([1, 4, 11]))  # the chance to terminate, and a time limit
+
+
+def as_arrays(action):
+    if isinstance(action, dict):
+        return {key: as_arrays(x) for key, x in action.items()}
+    return tuple(map(as_arrays, action)) if isinstance(action, tuple) else np.asarray(action)
 
 
 class Witness(gym.Env):
@@ -72,7 +81,7 @@ class Witness(gym.Env):
         return self.observation_space.sample()
 
     def step(self, action):
-        assert self.action_space.contains(np.asarray(action)), f"{action!r} is not in {self.action_space}"
+        assert self.action_space.contains(as_arrays(action)), f"{action!r} is not in {self.action_space}"
         reward, (chance, limit) = TASK["reward"] * self.np_random.normal(), TASK["ends"]
         self.score, self.length = self.score + reward, self.length + 1
         terminated, truncated = bool(self.np_random.random() < chance), self.length == limit
@@ -111,8 +120,8 @@ def continue_and_compare(script, flags, folder):
 )
 @settings(max_examples=int(os.environ.get("EXAMPLES", 8)), suppress_health_check=list(HealthCheck))
 @given(
-    obs=nested_spaces,
-    action=simple_spaces,
+    obs=nested(simple_spaces | st.just(spaces.Discrete(5000))),
+    action=nested(simple_spaces),
     ends=ends,
     reward=st.sampled_from([1e-9, 1, 1e6]),
     lstm=st.sampled_from([0, 3]),

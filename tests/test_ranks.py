@@ -248,3 +248,11 @@ def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate():
     assert (rates == np.loadtxt("rates-1")).all() and len(set(rates)) > 1
     assert run.chart("charts/learning_rate")[1:, 1] == pytest.approx(rates[:-1])
     assert len(run.episodes()) == 80 and set(run.chart("info/terms/t")[:, 1]) == {2.5}
+
+
+def test_masks_and_mixed_actions():
+    """The environment refuses an illegal action."""
+    flags = "--env-id masked_envs:Masked-v0 --mask-actions --lstm-size 4 --eval-episodes 2"
+    assert len(succeed(torchrun(2, SMALL, flags, {"space": "mixed"})).episodes()) > 10
+    job = torchrun(2, SMALL, flags, "--run-dir stuck", {"fault": [0] * 5, "after": 9})
+    assert job.wait() != 0 and job.output.count("no legal action") == 1, job.output

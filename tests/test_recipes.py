@@ -54,8 +54,8 @@ def train_with_a_stop(script, steps, *flags):
     return run
 
 
-def test_there_are_ten_and_they_are_short():
-    assert [patch.count("\n+") <= 20 and patch.count("@@") <= 3 for patch in PATCHES.values()] == [True] * 10
+def test_there_are_nine_and_they_are_short():
+    assert [patch.count("\n+") <= 20 and patch.count("@@") <= 3 for patch in PATCHES.values()] == [True] * 9
     assert PATCHES["A GRU in place of the LSTM"].count("@@") == 1
 
 
@@ -147,15 +147,6 @@ def test_critic_optimiser(memory):
     for_policy, initial = script.train(*flags), script.train(*flags, "--learning-rate 0")
     assert moved(initial, for_critic) == moved(trained, no_value_loss) == {"critic", "value_layer"}
     assert moved(initial, for_policy) - {"memory"} == {"actor", "policy_layer"}
-
-
-def test_action_masks(memory):
-    run = train_with_a_stop(
-        patched("Invalid-action masks"), 14_000, QUICK, memory, "--env-id Taxi-v4 --eval-episodes 2"
-    )
-    _, returns, lengths, _ = run.episodes().T
-    assert len(returns) > 30 and (returns >= -lengths).all(), "an illegal pick-up or drop-off costs 10"
-    assert min(run.json("eval")["returns"]) >= -200
 
 
 @pytest.mark.slow
