@@ -164,7 +164,7 @@ class Agent(nn.Module):
         self.memory = Memory(self.encoder.size + self.actions.size, args.lstm_size) if args.lstm_size else None
 
         inputs = args.lstm_size or self.encoder.size
-        depth = 2 if self.encoder.has_vectors or args.critic_obs else 0  # a CNN is deep enough
+        depth = 2 if self.encoder.has_vectors or args.critic_obs else 0  # a CNN alone is deep enough
         hidden = args.mlp_layers or [args.hidden_size or 64] * depth
         widths = [inputs, *hidden]
         self.actor = make_mlp(widths, args.activation)
@@ -293,8 +293,8 @@ HALF, LOG_SQRT_2PI = torch.tensor([0.5, 0.5 * math.log(2 * math.pi)])  # floats 
 class Gaussian(NamedTuple):
     """D independent normals. An action is [..., D]; `Envs` stretches -1 to 1 over the Box, and clips the rest."""
 
-    mean: Tensor
-    log_std: Tensor
+    mean: Tensor  # [..., D]
+    log_std: Tensor  # [D], or [..., D]
 
     def sample(self) -> Tensor:
         return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
@@ -344,13 +344,13 @@ class Mixed(NamedTuple):
         return self.discrete.entropy() + self.box.entropy()
 
 
-Policy = Categorical | Gaussian | Mixed  # or any of torch.distributions
+Policy = Categorical | Gaussian | Mixed  # or from torch.distributions, if `log_prob` is one number an action
 
 
 # ---- Rollout ---------------------------------------------------------------------------------------------------------
 #
 # After an episode, most environments spend a step on resetting. It stays in the tensors, with `valid` false, and
-# gets no weight anywhere. Batched simulators reset at once, so their final observations have no row of their own.
+# gets no weight anywhere. Most batched simulators reset at once, so a final observation has no row of its own.
 #
 #                a step to reset             at once
 #   obs          last    final    first      last    first
@@ -385,9 +385,12 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data
 
 
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
-    """What each step led to [T, N, ...]: its obs, and the values to bootstrap from. Mostly that is the next row."""
+    """What each step led to [T, N, ...]: its obs, and the values to bootstrap from. Mostly that is the next row.
+
+    After a termination the values mean nothing, and GAE ignores them.
+    """
     ahead = tree_map(lambda x: x[1:], {key: rollout[key] for key in ("obs", "last_action", "state")} | values)
-    ahead |= rollout.get("next", {})  # where environments reset at once, `envs.step` gives the true obs
+    ahead |= rollout.get("next", {})  # where environments reset at once, `envs.step` gives the final obs
     cut = (rollout["truncated"] & rollout["start"][1:]).nonzero(as_tuple=True)  # time limits whose final obs has no row
     if len(cut[0]):
         final: Data = tree_map(lambda x: x[cut], ahead) | {"start": torch.zeros_like(cut[0], dtype=torch.bool)}
@@ -591,7 +594,8 @@ def train(args: Args) -> dict[str, Any]:
 #           evaluate(checkpoint)           what --eval-only does
 #           check_room(agent, args, n)     refuses to start if n more rollouts would not fit in the machine
 # Run       start_run(checkpoint)          opens the environments and the run folder, and gives `run`:
-#           .envs                          an Envs: see `collect` for .observe() and .step(); .vector is Gymnasium's
+#           .envs                          an Envs. .observe() gives obs, start, last_action and legal; .step(action)
+#                                          gives reward, terminated, truncated, valid and next; .vector is Gymnasium's
 #           .record(rollout, metrics)      ends an iteration: advances .global_step, charts, and saves when due
 #           .progress                      saved too: "iteration", "recent_returns", and plain values that you add
 #           .timed, .warn, .show, .finish  chart a block's time; print each message once; label the bar; wind up
@@ -1492,8 +1496,9 @@ def find_mask(env: Any, obs: Any, info: dict[str, Any]) -> Callable[[], Any] | N
             return partial(place.get, "action_mask")
     while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) and not hasattr(env, "action_masks"):
         env = env.env
-    if isinstance(env, gym.vector.SyncVectorEnv) and env.envs[0].has_wrapper_attr("action_masks"):
-        return lambda: list(env.call("action_masks"))
+    if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        has_method = all(env.call("has_wrapper_attr", "action_masks"))
+        return (lambda: np.fromiter(env.call("action_masks"), object)) if has_method else None
     return method if callable(method := getattr(env, "action_masks", None)) else None
 
 
@@ -1512,10 +1517,11 @@ class Masks:
 
     def join(self, mask: Any, batch: tuple[int, ...] = ()) -> Array:
         """A mask, or a batch of them, as booleans [..., K, options]."""
-        if batch and (isinstance(mask, list) or getattr(mask, "dtype", None) == np.object_) and len(mask) == batch[0]:
+        is_list = isinstance(mask, list) and all(getattr(row, "ndim", 1) == 1 for row in mask[:1])
+        if (is_list or getattr(mask, "dtype", None) == np.object_) and (len(mask),) == batch:  # of single masks
             return self.arrays.rows([self.exists & False if row is None else self.join(row) for row in mask])
         try:
-            pieces = [self.arrays.copy(x, np.float32) for x in mask_pieces(mask, self.space)]
+            pieces = [self.arrays.copy(x, np.float32) for x in self.pieces(mask, self.space, batch)]
         except (TypeError, ValueError):
             raise self.misfit("that is not made of arrays") from None
         if odd := [tuple(x.shape) for x in pieces if x.shape[: len(batch)] != batch]:
@@ -1529,6 +1535,25 @@ class Masks:
             raise self.misfit(f"that holds {joined.min()}")
         return ((joined > 0)[..., entries] | (entries < 0)) & self.exists
 
+    def pieces(self, mask: Any, space: Any, batch: tuple[int, ...]) -> list[Array]:
+        """A mask's arrays, in the order of the action space. As in Gymnasium, None allows all of a part."""
+        if isinstance(space, Box) or mask is None and space is None:
+            return []
+        if mask is None:
+            sizes = [option_counts(x).sum() for _, x in leaves(space).values() if not isinstance(x, Box)]
+            return [self.arrays.xp.ones((*batch, int(sum(sizes))), device=self.arrays.device)] if sizes else []
+        if isinstance(mask, Mapping) and isinstance(space, gym.spaces.Dict):
+            if odd := [key for key in mask if key not in space.keys() and str(key)[1:] not in mask]:  # noqa: SIM118
+                raise self.misfit(f"with the key {odd[0]!r}")
+            pairs: Iterable = [(mask.get(key), part) for key, part in space.items()]
+        elif isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+            parts = list(space) if isinstance(space, gym.spaces.Tuple) else []
+            parts = parts if len(parts) == len(mask) else [x for x in parts if not isinstance(x, Box)]
+            pairs = zip(mask, parts if len(parts) == len(mask) else itertools.repeat(None), strict=False)
+        else:
+            return [mask]
+        return [piece for pair in pairs for piece in self.pieces(*pair, batch)]
+
     def read(self, source: Callable[[], Any] | None, count: int) -> tuple[Array, Array]:
         """The legal options, and which environments have a choice with none. There, all are let through."""
         legal = self.join(take_mask(source), (count,))
@@ -1541,21 +1566,10 @@ class Masks:
 
 
 def take_mask(source: Callable[[], Any] | None) -> Any:
-    if source is None:
+    if source is None or (mask := call_env(source)) is None:
         places = 'the observation\'s "action_mask", info["action_mask"] or action_masks()'
         raise EnvError(f"--mask-actions is on, but the environment gave no mask in {places}")
-    return call_env(source)
-
-
-def mask_pieces(mask: Any, space: Any) -> list[Any]:
-    """A mask's arrays, in the order of the action space."""
-    if isinstance(mask, Mapping) and isinstance(space, gym.spaces.Dict):
-        pairs: Iterable = [(mask.get(key), part) for key, part in space.items() if not isinstance(part, Box)]
-    elif isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        pairs = itertools.zip_longest(mask, space if isinstance(space, gym.spaces.Tuple) else ())
-    else:
-        return [] if mask is None else [mask]
-    return [piece for pair in pairs for piece in mask_pieces(*pair)]
+    return mask
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen"]:
@@ -2528,7 +2542,7 @@ def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> 
         envs = Envs(vector, args, device_of(agent.cpu() if vector.num_envs == 1 else agent))
         for turn in range(math.ceil(episodes / envs.num_envs)):
             # After `reset`, Gymnasium's async worker would still spend a step on the reset that it owes.
-            if turn and envs.is_resetting.all():
+            if turn and isinstance(vector, gym.vector.AsyncVectorEnv) and envs.is_resetting.all():
                 envs.step(envs.last_action)
             else:
                 envs.reset()

@@ -44,7 +44,7 @@ class Masked(gym.Env):
     def mask(self):
         legal = self.legal
         if self.fault != () and self.steps >= self.after:
-            return tuple(self.fault["tuple"]) if isinstance(self.fault, dict) else self.fault
+            return tuple(self.fault["tuple"]) if "tuple" in str(self.fault) else self.fault
         if self.form == "nested":  # for "mixed", with the keys in another order
             return {"at": ((legal[1], legal[2]),), "force": None, "tool": legal[0]}
         if self.form == "no-bits":

@@ -65,7 +65,7 @@ class Scripted(gym.vector.VectorEnv):
     def step(self, action):
         assert isinstance(action, torch.Tensor if self.tensors else np.ndarray) and action.shape == (self.num_envs,)
         resets, turn = self.ended & (self.mode == "next"), self.index + self.episode
-        self.t = self.t + 1
+        self.t += 1  # in place, which needs the mode in which it was made
         self.restart(resets)
         self.ended = self.t == (self.limit or 2 + turn % 3)
         truncated = self.ended & (turn % 2 == 1) if not self.limit else self.ended
@@ -102,10 +102,10 @@ class Scripted(gym.vector.VectorEnv):
         self.note(closed=True)
 
 
-def same_step(num_envs, env_id, **kwargs):
+def same_step(num_envs, env_id, kind="sync", **kwargs):
     """Any single environment, batched by Gymnasium."""
     mode = {"autoreset_mode": AutoresetMode.SAME_STEP}
-    return gym.make_vec(env_id, num_envs, "sync", mode, **kwargs)
+    return gym.make_vec(env_id, num_envs, kind, mode, **kwargs)
 
 
 class AsTensors(gym.vector.VectorWrapper):

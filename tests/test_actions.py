@@ -15,6 +15,7 @@ from torch.distributions import kl_divergence
 
 MASKED = "--env-id masked_envs:Masked-v0 --mask-actions"
 BATCH = "--env-id masked_envs:MaskedBatch-v0 --mask-actions"
+BUTTONS = spaces.Dict(fire=spaces.MultiBinary(2), move=spaces.Discrete(4))
 
 
 def train(script, *flags):
@@ -101,6 +102,39 @@ def test_replay_sees_the_masks_that_acting_saw(script):
 
 
 @plumbing
+@pytest.mark.parametrize(
+    ("space", "mask", "legal"),
+    [
+        (BUTTONS, {"fire": [1, 0, 1, 1], "move": None}, "10 11 1111"),
+        (BUTTONS, {"move": [1, 0, 1, 1]}, "11 11 1011"),
+        (BUTTONS, [1, 0, 1, 1], "11 11 1011"),
+        (spaces.Tuple([spaces.Box(0, 1), spaces.Dict(a=spaces.Discrete(2))]), ({"a": [1, 0]},), "10"),
+        (spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1), spaces.Discrete(3)]), (None, None, [0, 2, 0]), "11 010"),
+        (spaces.MultiDiscrete([3, 3]), np.array([[1, 0, 0], [0, 1, 1]]), "100 011"),
+    ],
+)
+def test_a_mask_reaches_the_part_that_it_names(script, space, mask, legal):
+    masks = script.module.Masks(script.module.Actions(space, script.module.Args()))
+    assert [np.flatnonzero(row).tolist() for row in masks.join(mask)] == [
+        [i for i, bit in enumerate(word) if bit == "1"] for word in legal.split()
+    ]
+
+
+@plumbing
+def test_a_batch_may_be_a_list_of_rows_or_of_parts(script):
+    masks = script.module.Masks(script.module.Actions(spaces.MultiDiscrete([3, 3]), script.module.Args()))
+    legal = np.eye(3, dtype=bool)[[[0, 1], [2, 0]]]
+    assert (masks.join(list(legal.reshape(2, 6)), (2,)) == legal).all()
+    assert (masks.join([legal[:, 0], legal[:, 1]], (2,)) == legal).all()
+
+
+@plumbing
+def test_the_method_is_found_in_your_own_async_batch(script):
+    kwargs = {"env_id": "masked_envs:Masked-v0", "place": "method", "kind": "async"}
+    assert len(train(script, MASKED, "--env-id simulators:SameStep-v0", kwargs).episodes()) > 10
+
+
+@plumbing
 def test_the_observation_s_mask_comes_first_and_then_the_info_s(script):
     class Offers(gym.Wrapper):
         def action_masks(self):
@@ -120,6 +154,7 @@ def test_the_observation_s_mask_comes_first_and_then_the_info_s(script):
         (["--env-id Pendulum-v1"], "--mask-actions needs a discrete action"),
         ([{"fault": [1, 1, 1]}], "mask of size 3, but Discrete(5, start=-1) needs 5 entries"),
         ([{"space": "multi", "fault": {"tuple": [[1] * 4, [1] * 2, [1] * 3]}}], "mask of size 4 + 2 + 3"),
+        ([{"space": "mixed", "fault": {"tol": [1] * 4}}], "mask with the key 'tol'"),
         ([{"fault": "all"}], "mask that is not made of arrays"),
         ([{"fault": [0, -1e9, 0, 0, 0]}], "mask that holds -1"),
         ([{"space": "multi", "fault": [1, 1, 0, 0, 0, 0, 1, 1, 1]}], "no legal action"),

@@ -150,7 +150,7 @@ def test_a_copy_with_other_names_passes(tmp_path):
     source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|collect|Run|train)\b", r"my_\1", source)
     (tmp_path / "my copy.py").write_text(source)
     result = run_probes(tmp_path / "my copy.py")
-    assert result.returncode == 0 and "18 passed" in result.stdout, result.stdout
+    assert result.returncode == 0 and "19 passed" in result.stdout, result.stdout
 
 
 @pytest.mark.exhaustive

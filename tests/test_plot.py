@@ -59,6 +59,15 @@ def test_a_seed_continued_on_several_ranks_stays_in_its_group():
     assert [len(group.runs) for group in plot.group_runs(read_runs([Path("runs")]))] == [2, 1]
 
 
+def test_runs_from_before_a_flag_was_added_stay_in_their_group():
+    added = dict(mlp_layers=[], activation="tanh", critic_obs=[], adaptive_kl=None, mask_actions=False)
+    make_run("a", [1])
+    make_run("b", [1], **added)
+    make_run("c", [1], **added | {"mask_actions": True})
+    groups = plot.group_runs(read_runs([Path("runs")]))
+    assert [(group.label, len(group.runs)) for group in groups] == [("ppo", 2), ("mask-actions=True", 1)]
+
+
 def test_runs_of_an_edited_script_are_not_averaged_in_silence(monkeypatch, capsys):
     for name in "abc":
         make_run(name, [1])

@@ -169,6 +169,12 @@ def nest_costs():
     probes.Costly.step = lambda *x: (*(result := step(*x))[:4], {"a": {"b": result[4], "c": 1}, "d": "text"})
 
 
+@plumbing
+def test_a_simulator_that_resets_on_the_next_step_plays_several_rounds(script):
+    run = script.train(script.small(), SCRIPTED, "--eval-episodes 10", {"mode": "next", "limit": 3})
+    assert run.json("eval")["lengths"] == [3] * 12
+
+
 class Waits(TorchFunctionMode):
     """Counts the calls that would wait for a GPU: those that read a value, or send one from the host."""
 
@@ -189,7 +195,13 @@ class Waits(TorchFunctionMode):
 
 
 @pytest.mark.parametrize(
-    "env", [[POINT_MASS, {"max_episode_steps": 3}], [SCRIPTED, {"final": "none"}]], ids=["box", "discrete"]
+    "env",
+    [
+        [POINT_MASS, {"max_episode_steps": 3}],
+        [SCRIPTED, {"final": "none"}],
+        ["--env-id masked_envs:MaskedBatch-v0 --mask-actions"],
+    ],
+    ids=["box", "discrete", "masked"],
 )
 @pytest.mark.parametrize("lstm_size", [0, 4])
 def test_a_longer_rollout_waits_no_more_often(script, env, lstm_size, monkeypatch):

@@ -28,6 +28,10 @@ def test_a_dry_run_prints_every_combination_and_writes_nothing():
     assert os.listdir() == []
 
 
+def test_a_grid_value_may_be_a_list():
+    assert "--mlp-layers 8 4 --seed" in sweep("--dry-run --grid 'mlp-layers=8 4,16'", *SMALL)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

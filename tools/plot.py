@@ -28,6 +28,8 @@ INCIDENTAL = set(
     wandb_project_name wandb_entity cuda torch_deterministic num_threads compile backend dist_timeout
     local_num_envs n_aux_grad_accum old_spaces log_info""".split()
 )
+# Flags that another script, or an earlier version, lacks. At these values a run is the same as one without them.
+NEUTRAL = dict(sync_frac=1, mlp_layers=[], activation="tanh", critic_obs=[], adaptive_kl=None, mask_actions=False)
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]  # colour-blind safe
 STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "text.parse_math": False, "axes.spines.top": False}
 STYLE |= {"axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25, "savefig.dpi": 200}
@@ -68,8 +70,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
     panels: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         settings = {name: value for name, value in run.settings.items() if name not in INCIDENTAL}
-        if settings.get("sync_frac") == 1:  # as if it were not there, so ppo_multigpu.py can continue a seed of ppo.py
-            del settings["sync_frac"]
+        settings = {name: x for name, x in settings.items() if (name, x) not in list(NEUTRAL.items())}
         panels[settings.pop("env_id")][json.dumps(settings, sort_keys=True)].append(run)
     groups = []
     for env_id, panel in sorted(panels.items()):

@@ -92,7 +92,8 @@ def grid_axis(text: str) -> tuple[str, list[str]]:
 
 
 def as_flags(name: str, value: str) -> list[str]:
-    return {"true": [f"--{name}"], "false": [f"--no-{name}"]}.get(value.lower(), [f"--{name}", value])
+    words = value.split() if name in ("mlp-layers", "critic-obs", "log-info") else [value]
+    return {"true": [f"--{name}"], "false": [f"--no-{name}"]}.get(value.lower(), [f"--{name}", *words])
 
 
 def folder_name(settings: dict[str, str]) -> str:
