@@ -1242,6 +1242,14 @@ class Envs:
         self.is_stuck, self.legal = self.never, dict[str, Tensor]()
         self.read_mask(obs, info)
         self.check_masks()
+        self.is_partial = np.zeros(self.num_envs, bool)
+
+    def stagger(self) -> None:
+        """Let a simulator start its episodes at random ages. Those are cut short, so they are not recorded."""
+        if hasattr(self.vector, "stagger"):
+            with torch.inference_mode():
+                call_env(self.vector.stagger)
+            self.is_partial[:] = True
 
     def observe(self) -> dict[str, Any]:
         """What the agent acts on."""
@@ -1335,6 +1343,8 @@ class Envs:
         self.history.clear()
         ended, guessed, score, length, success = tables
         self.has_guessed |= guessed.any()
+        if self.is_partial.any():
+            ended, self.is_partial = ended & (ended.cumsum(0) > self.is_partial), self.is_partial & ~ended.any(0)
         return Episodes(*(at := ended.nonzero()), score[at], length[at].astype(int), success[at])  # type: ignore
 
     def take_logged(self) -> dict[str, tuple[float, float]]:
@@ -1680,8 +1690,8 @@ class Masks:
         if odd := [tuple(x.shape) for x in pieces if x.shape[: len(batch)] != batch]:
             raise self.misfit(f"of shape {odd[0]} for {batch[0]} environments")
         sizes = [math.prod(x.shape[len(batch) :]) for x in pieces]
-        ends, entries = self.layouts.get(sum(sizes), ((), None))
-        if not sizes or not all(end in ends for end in itertools.accumulate(sizes)):
+        ends, entries = self.layouts.get(sum(sizes), (set(), self.exists))
+        if not sizes or not ends.issuperset(itertools.accumulate(sizes)):
             raise self.misfit(f"of size {' + '.join(map(str, sizes)) or 0}")
         joined = self.arrays.xp.concatenate([x.reshape(*batch, -1) for x in pieces], -1)
         if self.arrays.device is None and not joined.min() >= 0:  # such as one of 0 and -inf, to add to logits
@@ -1695,6 +1705,8 @@ class Masks:
         if mask is None:
             sizes = [option_counts(x).sum() for _, x in leaves(space).values() if not isinstance(x, Box)]
             return [self.arrays.xp.ones((*batch, int(sum(sizes))), device=self.arrays.device)] if sizes else []
+        if batch and getattr(mask, "dtype", None) == np.object_:  # as Gymnasium batches a tuple in `info`
+            return [np.stack(rows) for rows in zip(*(self.pieces(row, space, ()) for row in mask), strict=True)]
         if isinstance(mask, Mapping) and isinstance(space, gym.spaces.Dict):
             if odd := [key for key in mask if key not in space.keys() and str(key)[1:] not in mask]:  # noqa: SIM118
                 raise self.misfit(f"with the key {odd[0]!r}")
@@ -1705,7 +1717,7 @@ class Masks:
             pairs = zip(mask, parts if len(parts) == len(mask) else itertools.repeat(None), strict=False)
         else:
             return [mask]
-        return [piece for pair in pairs for piece in self.pieces(*pair, batch)]
+        return [piece for each, part in pairs for piece in self.pieces(each, part, batch)]
 
     def read(self, source: Callable[[], Any] | None, count: int) -> tuple[Array, Array]:
         """The legal options, and which environments have a choice with none. There, all are let through."""
@@ -2360,6 +2372,7 @@ def open_training_envs(args: Args, seeds: list[int], device: torch.device, clean
     try:
         envs = Envs(cleanup.enter_context(open_envs(args, seeds)), args, device)
         envs.reset()
+        envs.stagger()
     except EnvError as error:
         raise UsageError(f"{error}: correct {args.env_id}, or wrap it") from None
     except Exception as error:

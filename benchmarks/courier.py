@@ -32,4 +32,4 @@ class Courier(gym.Env):
         return np.array([self.position, self.parcel, self.address, self.is_holding], np.float32)
 
 
-gym.register("Courier-v0", Courier, max_episode_steps=20)
+gym.register("Courier-v0", Courier, max_episode_steps=20)  # type: ignore[arg-type]

@@ -21,6 +21,8 @@ from launch import ROOT, print_header, print_row
 
 NUM_ENVS, SEEDS = 256, (1, 2, 3)
 OURS = "--preset robot --num-steps 32 --mlp-layers 64 64 --critic-obs critic --log-info log --eval-episodes 0"
+OURS += " --no-norm-obs --no-norm-reward"  # as in rsl_rl's settings for these tasks
+HORIZON = "--gamma 0.97 --gae-lambda 0.9"  # rsl_rl has the preset's 0.99 and 0.95
 TRAINERS = "ppo.py", "rsl_rl"
 
 
@@ -29,7 +31,7 @@ def train_both(task: str, seed: int, steps: int, folder: Path) -> None:
         return
     shutil.rmtree(folder, ignore_errors=True)  # half a pair has no speed to compare
     folder.mkdir(parents=True)
-    ours = f"ppo.py --env-id examples.mjlab_tasks:{task} {OURS} --num-threads 1 --no-cuda --seed {seed}"
+    ours = f"ppo.py --env-id examples.mjlab_tasks:{task} {OURS} {HORIZON} --num-threads 1 --no-cuda --seed {seed}"
     ours += f" --num-envs {NUM_ENVS} --total-timesteps {steps} --run-dir"
     jobs = []
     for name, command in zip(
@@ -51,7 +53,7 @@ def curve(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", default=["Mjlab-Cartpole-Balance", "Mjlab-Cartpole-Swingup"])
-    parser.add_argument("--steps", type=int, default=2_048_000, help="default: 2,048,000, which is 250 iterations")
+    parser.add_argument("--steps", type=int, default=1_280_000, help="default: 1,280,000, or five episodes each")
     args = parser.parse_args()
     print_header("Task", "Trainer", "Final return", "Steps/s", "Seconds to 99% of rsl_rl's final return")
     for task in args.tasks:

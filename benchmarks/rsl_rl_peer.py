@@ -1,6 +1,7 @@
 """mjlab's own trainer with its own settings, on one thread: `rsl_rl_peer.py TASK SEED NUM_ENVS STEPS FOLDER`."""
 
 import json
+import math
 import sys
 import time
 from dataclasses import asdict
@@ -37,7 +38,7 @@ def main(task: str, seed: int, num_envs: int, steps: int, folder: Path) -> None:
     envs = Recorded(ManagerBasedRlEnv(cfg, "cpu"))
     runner = MjlabOnPolicyRunner(envs, asdict(settings), str(folder), "cpu")
     envs.begin()
-    runner.learn(steps // num_envs // settings.num_steps_per_env, init_at_random_ep_len=True)
+    runner.learn(math.ceil(steps / num_envs / settings.num_steps_per_env), init_at_random_ep_len=True)
     (folder / "episodes.csv").write_text("\n".join(envs.rows))
     (folder / "summary.json").write_text(json.dumps({"sps": envs.steps / (time.perf_counter() - envs.start)}))
 

@@ -26,6 +26,10 @@ class Mjlab(gym.vector.VectorEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         return self.env.reset(seed=seed)
 
+    def stagger(self) -> None:
+        """Called as training starts, so that a rollout holds every stage of an episode."""
+        self.env.episode_length_buf.random_(self.env.max_episode_length)
+
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if self.env.cfg.is_finite_horizon:  # then the time limit is the task's real end

@@ -33,6 +33,10 @@ class PointMass(gym.vector.VectorEnv):
         self.restart(torch.ones_like(self.age, dtype=torch.bool))
         return self.observe(), {}
 
+    def stagger(self) -> None:
+        """Optional. Called as training starts, so that a rollout holds every stage of an episode."""
+        self.age.random_(self.max_episode_steps, generator=self.generator)
+
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.velocity = 0.9 * self.velocity + 0.1 * (action + self.wind)
         self.position = self.position + 0.1 * self.velocity

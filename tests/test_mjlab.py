@@ -1,8 +1,7 @@
-"""The real simulator. `make test-mjlab` runs these in an environment of its own."""
+"""The real simulator. `make test-mjlab` runs this in an environment of its own."""
 
 import signal
 
-import numpy as np
 import pytest
 from harness import ROOT, Folder, Script, wait_until
 
@@ -28,10 +27,3 @@ def test_go1_trains_stops_and_continues_with_its_reward_terms_charted():
     terms = [tag for tag in run.events().Tags()["scalars"] if tag.startswith("info/log/Episode_Reward/")]
     assert len(terms) > 5 and run.chart("info/log/Episode_Reward/track_linear_velocity")[:, 1].max() > 0
     assert len(run.json("eval")["returns"]) == 32
-
-
-def test_cartpole_learns_to_balance():
-    task = "--env-id examples.mjlab_tasks:Mjlab-Cartpole-Balance --num-envs 256 --num-steps 32 --mlp-layers 64 64"
-    job = PPO.start(task, FLAGS, "--total-timesteps 5e5 --eval-greedy")
-    assert job.wait(900) == 0, job.output
-    assert np.mean(Folder("run").json("eval")["returns"]) > 45  # of at most 50

@@ -175,6 +175,15 @@ def test_a_simulator_that_resets_on_the_next_step_plays_several_rounds(script):
     assert run.json("eval")["lengths"] == [3] * 12
 
 
+@plumbing
+def test_training_starts_at_random_ages_and_only_whole_episodes_are_recorded(script):
+    flags = "--num-envs 32 --total-timesteps 1024 --eval-episodes 1", {"max_episode_steps": 10}
+    run = script.train(script.small(), POINT_MASS, *flags)
+    steps, _, lengths, _ = run.episodes().T
+    assert set(lengths) == set(run.json("eval")["lengths"]) == {10} and len(set(steps % 320)) > 5
+    assert (steps <= 640).sum() == 32 and steps.min() > 320
+
+
 class Waits(TorchFunctionMode):
     """Counts the calls that would wait for a GPU: those that read a value, or send one from the host."""
 
