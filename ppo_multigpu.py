@@ -464,7 +464,7 @@ def compute_gae(
 def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
     """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
     batch = tree_map(lambda x: x[: len(rewards)], rollout)
-    ahead = batch.pop("next")  # no loss reads it, so no minibatch need copy it
+    ahead = batch.pop("next")  # no loss reads it, so the batch is spared its weight
     batch["advantage"] = compute_gae(
         rewards, batch["value"], ahead["value"], batch["terminated"], batch["truncated"], args
     )
@@ -2403,7 +2403,7 @@ def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
         raise UsageError(f"cannot write to {folder} ({error}): use another --run-dir") from error
     if not script.exists():
         write_atomically(script, Path(__file__).read_bytes())
-    versions = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = {x["Name"]: x["Version"] for x in (package.metadata for package in importlib.metadata.distributions())}
     config = dict(args=stored_flags(checkpoint.args), command=sys.orig_argv, versions=versions)
     write_atomically(folder / "config.json", config | {"earlier_budgets": progress.get("earlier_budgets", [])})
     if checkpoint.global_step < checkpoint.args.total_timesteps:
@@ -2713,9 +2713,10 @@ def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> 
             else:
                 envs.reset()
             scores, lengths, is_capped = play_one_each(agent, envs, args)
-            result["returns"] += scores.tolist()
-            result["lengths"] += lengths.tolist()
-            result["capped"] += int(is_capped.sum())
+            kept = slice(None if envs.is_same_step else episodes - turn * envs.num_envs)
+            result["returns"] += scores[kept].tolist()
+            result["lengths"] += lengths[kept].tolist()
+            result["capped"] += int(is_capped[kept].sum())
     return result
 
 

@@ -13,24 +13,23 @@ from launch import ROOT, measure, print_header, print_machine, print_row, train
 STEPS, SEEDS = 300_000, (1, 2, 3)
 
 
-def ours(script: str, flags: str, seed: int) -> dict[str, Any]:
-    return train(script, f"{flags} --seed {seed} --num-threads 1".split())
+def ours(flags: str, seed: int) -> dict[str, Any]:
+    return train("ppo", f"{flags} --seed {seed} --num-threads 1".split())
 
 
-def peer(settings: str, seed: int) -> dict[str, Any]:
-    return measure(ROOT / "benchmarks/peers.py", "masks", 1, seed, settings, STEPS)
+def peer(seed: int) -> dict[str, Any]:
+    return measure(ROOT / "benchmarks/peers.py", "masks", 1, seed, STEPS)
 
 
 def main() -> None:
     taxi = f"--env-id Taxi-v4 --total-timesteps {STEPS} --eval-episodes 0"
-    courier = "--env-id courier:Courier-v0 --total-timesteps 5e5 --eval-episodes 0"
+    courier = f"--env-id courier:Courier-v0 --total-timesteps {STEPS} --eval-episodes 0"
     rows: dict[str, Any] = {
-        "Taxi, `ppo.py --mask-actions`": partial(ours, "ppo", f"{taxi} --mask-actions"),
-        "Taxi, `ppo.py`": partial(ours, "ppo", taxi),
-        "Taxi, MaskablePPO, its defaults": partial(peer, "defaults"),
-        "Taxi, MaskablePPO, our preset's settings": partial(peer, "preset"),
+        "Taxi, `ppo.py --mask-actions`": partial(ours, f"{taxi} --mask-actions"),
+        "Taxi, `ppo.py`": partial(ours, taxi),
+        "Taxi, MaskablePPO": peer,
+        "Courier, `ppo.py`": partial(ours, courier),
     }
-    rows |= {f"Courier, `{script}.py`": partial(ours, script, courier) for script in ("ppo", "ppg", "a2c_gae")}
     print_machine()
     print_header("Run", "Score", "Each seed", "Steps/s")
     with ThreadPoolExecutor(2) as pool:

@@ -98,14 +98,11 @@ def solve_cartpole(seed: int) -> dict[str, float]:
     return {"seconds": float("inf") if unsolved() else time.perf_counter() - start}
 
 
-def score_taxi(seed: int, settings: str, steps: int) -> dict[str, float]:
-    """With MaskablePPO's "defaults", or with the settings of our discrete "preset"."""
-    envs: Any = make_vec_env("Taxi-v4", 16 if settings == "preset" else 1, seed, wrapper_class=TaxiMasks)
-    options: dict[str, Any] = {}
-    if settings == "preset":
-        envs = VecNormalize(envs, norm_obs=False, gamma=0.999)
-        options = dict(n_steps=64, batch_size=256, n_epochs=4, gamma=0.999, gae_lambda=0.98, ent_coef=0.01)
-        options |= dict(vf_coef=0.25, learning_rate=lambda remaining: 2e-3 * max(0, remaining))
+def score_taxi(seed: int, steps: int) -> dict[str, float]:
+    """With the settings of our `discrete` preset."""
+    envs = VecNormalize(make_vec_env("Taxi-v4", 16, seed, wrapper_class=TaxiMasks), norm_obs=False, gamma=0.999)
+    options: dict[str, Any] = dict(n_steps=64, batch_size=256, n_epochs=4, gamma=0.999, gae_lambda=0.98, ent_coef=0.01)
+    options |= dict(vf_coef=0.25, learning_rate=lambda remaining: 2e-3 * max(0, remaining))
     model, start = MaskablePPO("MlpPolicy", envs, seed=seed, **options), time.perf_counter()
     model.learn(steps)
     speed = model.num_timesteps / (time.perf_counter() - start)
@@ -118,6 +115,6 @@ if __name__ == "__main__":
     if name == "solve":
         print(json.dumps(solve_cartpole(seed)))
     elif name == "masks":
-        print(json.dumps(score_taxi(seed, sys.argv[4], int(sys.argv[5]))))
+        print(json.dumps(score_taxi(seed, int(sys.argv[4]))))
     else:
         make_model(WORKLOADS[name], seed).learn(10**9, Ticker())

@@ -53,7 +53,7 @@ def curve(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", default=["Mjlab-Cartpole-Balance", "Mjlab-Cartpole-Swingup"])
-    parser.add_argument("--steps", type=int, default=1_280_000, help="default: 1,280,000, or five episodes each")
+    parser.add_argument("--steps", type=int, default=1_024_000, help="default: 1,024,000, or four episodes each")
     args = parser.parse_args()
     print_header("Task", "Trainer", "Final return", "Steps/s", "Seconds to 99% of rsl_rl's final return")
     for task in args.tasks:

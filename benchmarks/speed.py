@@ -151,11 +151,12 @@ def scaling(args: argparse.Namespace) -> None:
 
 
 def simulator(args: argparse.Namespace) -> None:
-    """examples/point_mass.py with the robot preset, for ten rollouts. Its episodes last 100 steps."""
+    """examples/point_mass.py with the robot preset, for a few rollouts, with episodes as short as one of them."""
     flags = "--env-id examples.point_mass:PointMass-v0 --preset robot --critic-obs wind --log-info terms"
+    flags += ' --env-kwargs {"max_episode_steps":24}'
     print_header("Environments", "Layers", "Steps/s", "Logging's share", "MiB")
-    for count, layers in itertools.product([4096, 40_960], ["512 256 128", "64 64"]):
-        size = f"--num-envs {count} --total-timesteps {240 * count} --mlp-layers {layers} --eval-episodes 0"
+    for (count, rollouts), layers in itertools.product([(4096, 5), (40_960, 2)], ["512 256 128", "64 64"]):
+        size = f"--num-envs {count} --total-timesteps {24 * rollouts * count} --mlp-layers {layers} --eval-episodes 0"
         result = measure(INSTRUMENTED, "overhead", "ppo", *f"{flags} {size}".split())
         print_row(f"{count:,}", layers, result["sps"], f"{result['logging']:.2%}", result["memory"])
 

@@ -14,6 +14,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 load = functools.cache(Script)
+NOT_REPEATS = "test_copies", "test_errors", "test_loss", "test_released"
 
 
 def pytest_addoption(parser):
@@ -36,10 +37,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("script", [load(path) for path in paths], ids=[path.stem for path in paths])
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(config, items):
     if config.option.script:
         items[:] = [item for item in items if item.get_closest_marker("probe")]
     for item in items:
+        # Alone, ppo_multigpu.py is ppo.py bit for bit (test_ranks.py), so most of its tests are repeats.
+        is_repeat = item.name.count("[ppo_multigpu") and item.path.stem not in NOT_REPEATS and not config.option.script
+        if is_repeat and not item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
 

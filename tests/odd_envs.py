@@ -78,6 +78,9 @@ class Batched(gym.vector.VectorEnv):
         return self.join([env.reset(seed=seed and seed + i)[0] for i, env in enumerate(self.envs)], "obs"), {}
 
     def step(self, actions):
+        actions = gym.vector.utils.iterate(
+            gym.vector.utils.batch_space(self.single_action_space, self.num_envs), actions
+        )
         results = [
             (env.reset()[0], None, False, False, {}) if ended else env.step(action)
             for env, ended, action in zip(self.envs, self.ended, actions, strict=True)

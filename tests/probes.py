@@ -10,6 +10,12 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
 
+def as_arrays(action):
+    if isinstance(action, dict):
+        return {key: as_arrays(x) for key, x in action.items()}
+    return tuple(map(as_arrays, action)) if isinstance(action, tuple) else np.asarray(action)
+
+
 class Probe(gym.Env):
     """Subclasses give `observe()`, and `outcome(action)` as (reward, terminated). `t` counts an episode's steps."""
 
@@ -367,7 +373,7 @@ class Random(Probe):
         return self.observation_space.sample()
 
     def step(self, action):
-        return super().step(np.asarray(action))
+        return super().step(as_arrays(action))
 
     def outcome(self, action):
         return self.np_random.normal(), bool(self.np_random.random() < self.end)

@@ -7,9 +7,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.scripts("ppo", "ppg", "a2c_gae")]
 
 
 def test_cartpole(script):
-    budget = 200_000 if script.name == "a2c_gae" else 100_000
-    run = script.train(f"--total-timesteps {budget} --no-cuda")
-    assert sum(run.json("eval")["returns"]) / 10 >= 450
+    """PPG and A2C get their presets' whole budgets: at half of them, some seeds are still drifting off the track."""
+    budget, least = ("--total-timesteps 100000", 450) if script.name == "ppo" else ("", 475)
+    assert sum(script.train(budget, "--no-cuda").json("eval")["returns"]) / 10 >= least
 
 
 def test_pendulum(script):

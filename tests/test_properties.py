@@ -15,6 +15,7 @@ from harness import ROOT, Folder, Script, plumbing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from odd_envs import Batched
+from probes import as_arrays
 
 TASK = {}  # the drawn one; workers inherit it
 shapes = st.lists(st.integers(1, 3), max_size=4).map(tuple)
@@ -57,12 +58,6 @@ def nested(leaves):
 
 
 ends = st.tuples(st.sampled_from([0, 0.3, 1]), st.sampled_from([1, 4, 11]))  # the chance to terminate, and a time limit
-
-
-def as_arrays(action):
-    if isinstance(action, dict):
-        return {key: as_arrays(x) for key, x in action.items()}
-    return tuple(map(as_arrays, action)) if isinstance(action, tuple) else np.asarray(action)
 
 
 class Witness(gym.Env):

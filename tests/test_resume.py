@@ -72,7 +72,7 @@ def test_a_signal_during_an_update_is_answered(script):
 def test_only_free_flags_may_change(script):
     free = """total_timesteps run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps track
         capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile
-        backend dist_timeout n_aux_grad_accum""".split()
+        backend dist_timeout n_aux_grad_accum log_info""".split()
     args = script.module.Args()
     for name in vars(args).keys() - {"_given"}:
         stored = {"args": {name: "another"}, "progress": {"script": "none.py"}}

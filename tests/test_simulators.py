@@ -172,7 +172,7 @@ def nest_costs():
 @plumbing
 def test_a_simulator_that_resets_on_the_next_step_plays_several_rounds(script):
     run = script.train(script.small(), SCRIPTED, "--eval-episodes 10", {"mode": "next", "limit": 3})
-    assert run.json("eval")["lengths"] == [3] * 12
+    assert run.json("eval")["lengths"] == [3] * 10
 
 
 @plumbing
