@@ -148,7 +148,7 @@ def test_wrappers_apply_or_are_refused(script, monkeypatch):
 def test_stacked_and_grey_pictures_get_a_cnn(script, shape, stored):
     space, args = gym.spaces.Box(0, 255, shape, np.uint8, seed=0), script.module.Args()
     (part,), picture = script.module.observed_parts(space, args), space.sample()
-    image, encoder = part.read(picture[None], 1), script.module.Encoder(space, args)
+    image, encoder = part.encode(picture[None]), script.module.Encoder(space, args)
     assert image.shape[1:] == stored and encoder.kinds == {"nature" if len(stored) == 3 else "mlp"}
     assert encoder({"obs": torch.tensor(image)}).shape == (1, encoder.size)
     if len(shape) == 4:
@@ -158,7 +158,7 @@ def test_stacked_and_grey_pictures_get_a_cnn(script, shape, stored):
 def test_a_huge_discrete_observation_is_narrow_and_learned(script):
     space = gym.spaces.MultiDiscrete([50_000, 3], start=[-7, 1])
     (part,) = script.module.observed_parts(space, script.module.Args())
-    codes = part.read(np.c_[np.arange(50_000) - 7, np.ones(50_000, int)], 50_000)
+    codes = part.encode(np.c_[np.arange(50_000) - 7, np.ones(50_000, int)])
     assert codes.shape[1] == 64 + 64 + 13 + 3 and len(np.unique(np.packbits(codes == 1, 1), axis=0)) == 50_000
     run = script.train("--env-id probes:Table-v0 --total-timesteps 10000 --gamma 0.5 --eval-greedy")
     assert run.json("eval")["returns"] == [8] * 10
