@@ -246,12 +246,13 @@ class CategoricalHead(nn.Module):
         self.shape = len(actions.counts), max(actions.counts)
         self.size = math.prod(self.shape)
         exists = torch.arange(self.shape[1]) < torch.tensor(actions.counts).unsqueeze(-1)
-        self.padding = nn.Buffer(torch.where(exists, 0.0, -1e9), persistent=False)  # for choices with fewer options
+        self.exists = None if exists.all() else nn.Buffer(exists, persistent=False)  # if some have fewer options
 
     def forward(self, outputs: Tensor, step: Data) -> Categorical:
-        logits = outputs.view(outputs.shape[:-1] + self.shape) + self.padding
-        if "legal" in step:  # --mask-actions. With -inf, the entropy's 0 * log 0 would be NaN
-            logits = logits.masked_fill(~step["legal"], -1e9)
+        logits = outputs.view(outputs.shape[:-1] + self.shape)
+        legal = step.get("legal", self.exists)  # the step has it under --mask-actions
+        if legal is not None:
+            logits = logits.masked_fill(~legal, -1e9)  # with -inf, the entropy's 0 * log 0 would be NaN
         return Categorical(logits.log_softmax(-1))
 
 
@@ -261,7 +262,7 @@ class Categorical(NamedTuple):
     log_probs: Tensor  # [..., K, options]
 
     def sample(self) -> Tensor:
-        noise = torch.empty_like(self.log_probs).exponential_().log()
+        noise = torch.empty_like(self.log_probs).exponential_().log_()
         return (self.log_probs - noise).argmax(-1)  # the Gumbel-max way to draw from a softmax
 
     @property
@@ -417,7 +418,7 @@ class RewardScaler(nn.Module):
     def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
         running_sum, sums = self.running_sum, []
         for reward, decay in zip(rewards, self.gamma * ~rollout["start"][:-1], strict=True):
-            running_sum = reward + decay * running_sum
+            running_sum = reward.addcmul(decay, running_sum)  # reward + decay * running_sum
             sums.append(running_sum)
         self.running_sum = running_sum
         self.statistics.observe(torch.stack(sums)[rollout["valid"]])
@@ -506,7 +507,7 @@ def gradient_step(
     optimizer.zero_grad()
     (weights * loss).sum().backward()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    grad_norm = nn.utils.clip_grad_norm_(parameters, args.max_grad_norm or math.inf, foreach=True)
+    grad_norm = clip_grad_norm(parameters, args.max_grad_norm or math.inf)
     optimizer.step()
     return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
 
@@ -579,6 +580,7 @@ def train(args: Args) -> dict[str, Any]:
 # Data      tree_map(f, data, ...)         f of every tensor; select(data, axis, indices) is index_select of each
 #           stack(steps)                   each entry along a new first axis, over the steps that have it
 # Layers    init(layer, gain)              orthogonal weights and zero biases
+#           clip_grad_norm(params, limit)  nn.utils.clip_grad_norm_, in half the time on small networks
 #           Encoder(space, args)           step["obs"] -> [..., .size]: images through a CNN (.has_cnn; IMPALA's has
 #                                          Residual blocks), the rest flattened (.has_vectors); with Normalizers.
 #                                          It leaves out --critic-obs; with `privileged=True` it takes those alone
@@ -863,6 +865,14 @@ def init(layer: Layer, gain: float = 2**0.5) -> Layer:
     return layer
 
 
+def clip_grad_norm(parameters: Iterable[Tensor], limit: float) -> Tensor:
+    grads = [grad for p in parameters if (grad := p.grad) is not None]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))) if grads else torch.zeros(())
+    if grads and limit < math.inf:
+        torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))
+    return norm
+
+
 class Encoder(nn.Module):
     """Encodes each part of an observation and joins the results into one vector."""
 
@@ -1021,19 +1031,17 @@ def update_normalizers(agent: Agent, batch: dict[str, Any]) -> None:
 Array = Any  # of the back end's kind
 
 
-class Arrays(NamedTuple):
+class Arrays:
     """A back end's kind of array: NumPy's or, given a device, tensors there. `xp` has what the two libraries share."""
 
-    device: torch.device | None = None
-
-    @property
-    def xp(self) -> Any:
-        return np if self.device is None else torch
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
+        self.xp: Any = np if device is None else torch
 
     def copy(self, x: Any, dtype: Any) -> Array:
         """Of an array of any kind. Always a copy, as back ends refill theirs."""
         if self.device is None:
-            return np.array(x.numpy(force=True) if isinstance(x, Tensor) else x, dtype, order="C")
+            return np.array(x.numpy(force=True) if type(x) is Tensor else x, dtype, order="C")
         x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x, dtype))
         dtype = getattr(torch, np.dtype(dtype).name)
         return x.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
@@ -1081,7 +1089,7 @@ class Envs:
         self.obs, self.last_action = self.read(obs), self.actions.zeros(self.num_envs).to(self.device)
         self.never, self.missing = arrays.full(self.num_envs, False, bool), arrays.full(self.num_envs, math.nan, float)
         self.start, self.is_resetting = ~self.never, self.never
-        self.score = self.length = arrays.full(self.num_envs, 0, float)
+        self.score, self.length = arrays.full(self.num_envs, 0, float), np.zeros(self.num_envs, int)
         self.lives = self.read_info(info, self.never).get("lives", self.missing)
         self.history, self.logged = list[tuple](), defaultdict[str, list](list)
         self.ignores_mask = not self.args.mask_actions and self.actions.counts and find_mask(self.vector, obs, info)
@@ -1114,7 +1122,7 @@ class Envs:
         terminated = one_each("terminated", terminated, bool, self.num_envs, arrays)
         truncated = one_each("truncated", truncated, bool, self.num_envs, arrays)
         valid, ended = ~self.is_resetting, terminated | truncated
-        numbers = self.read_info(info, ended)
+        numbers = self.read_info(info, ended) if info else {}
         guessed = truncated & ~terminated if self.is_same_step and info.get("final_obs") is None else self.never
         self.count(reward, ended, guessed, numbers)
         self.start, self.is_resetting = (ended, self.never) if self.is_same_step else (self.is_resetting, ended)
@@ -1177,9 +1185,9 @@ class Envs:
 
     def count(self, reward: Array, ended: Array, guessed: Array, numbers: dict[str, Array]) -> None:
         where = self.arrays.xp.where
-        self.score, self.length = where(self.start, reward, self.score + reward), where(self.start, 1, self.length + 1)
+        self.score = where(self.start, reward, self.score + reward)
         success = numbers.get("is_success", numbers.get("success", self.missing))
-        self.history.append((ended, guessed, self.score, self.length, success))
+        self.history.append((self.start, ended, guessed, self.score, success))
         for name, x in numbers.items():
             if is_within(name, self.args.log_info):
                 self.logged[name].append(x if self.is_same_step else where(self.is_resetting, math.nan, x))
@@ -1188,11 +1196,14 @@ class Envs:
         """Those that have ended since the last call, which was at least a step ago."""
         tables = [NUMPY.copy(self.arrays.rows(rows), None) for rows in zip(*self.history, strict=True)]
         self.history.clear()
-        ended, guessed, score, length, success = tables
+        start, ended, guessed, score, success = tables
+        rows = np.arange(len(start))[:, None]
+        length = rows + 1 - np.maximum.accumulate(np.where(start, rows, -self.length))  # since each one's last start
+        self.length = length[-1]
         self.has_guessed |= guessed.any()
         if self.is_partial.any():
             ended, self.is_partial = ended & (ended.cumsum(0) > self.is_partial), self.is_partial & ~ended.any(0)
-        return Episodes(*(at := ended.nonzero()), score[at], length[at].astype(int), success[at])  # type: ignore
+        return Episodes(*(at := ended.nonzero()), score[at], length[at], success[at])  # type: ignore
 
     def take_logged(self) -> dict[str, tuple[float, float]]:
         """The sum and the count of each number for --log-info, since the last call."""
@@ -1261,7 +1272,8 @@ def as_number(x: Any) -> float:
 
 def one_each(name: str, x: Any, dtype: type, count: int, arrays: Arrays = NUMPY) -> Array:
     try:
-        return arrays.copy(x, dtype).reshape(count)
+        array = arrays.copy(x, dtype)
+        return array if array.shape == (count,) else array.reshape(count)
     except (TypeError, ValueError, RuntimeError):
         what = f"shape {tuple(x.shape)}" if hasattr(x, "shape") else textwrap.shorten(repr(x), 100)
         raise EnvError(f"the environment gave {what} as its {name}, which must be one number") from None
@@ -1364,8 +1376,8 @@ class Part:
         """A copy of this part of a batch, as it is stored."""
         arrays = self.arrays
         if self.is_box:
-            x = arrays.xp.moveaxis(x, self.image_axes, (1, 2)) if self.is_image else x
-            return arrays.copy(x, self.dtype).reshape(len(x), *self.shape)
+            x = arrays.copy(arrays.xp.moveaxis(x, self.image_axes, (1, 2)) if self.is_image else x, self.dtype)
+            return x if x.shape[1:] == self.shape else x.reshape(len(x), *self.shape)
         codes = x = x.reshape(len(x), -1)
         choices = arrays.copy(x, int) - self.first
         if not isinstance(self.space, MultiBinary):
@@ -1457,8 +1469,11 @@ class Actions:
         return torch.cat([codes, action[..., len(self.counts) :]], -1) if self.dims else codes
 
     def to_env(self, action: Tensor) -> Any:
-        x, parts = action.to(self.arrays.device) if self.arrays.device else action.cpu().numpy(), iter(self.parts)
-        return map_space(lambda _: next(parts).to_env(x), self.space)
+        x = action.to(self.arrays.device) if self.arrays.device else action.cpu().numpy()
+        if self.space is self.parts[0].space:
+            return self.parts[0].to_env(x)
+        arrays = (part.to_env(x[:, part.columns]) for part in self.parts)
+        return map_space(lambda _: next(arrays), self.space)
 
 
 def map_space(function: Callable[[Any], Any], space: Any) -> Any:
@@ -1473,6 +1488,7 @@ class ActionPart:
 
     def __init__(self, space: Any, columns: slice, args: Args, arrays: Arrays) -> None:
         self.space, self.columns, self.arrays, self.is_box = space, columns, arrays, isinstance(space, Box)
+        self.shape = -1, *space.shape
         if not self.is_box:
             self.start = arrays.copy(getattr(space, "start", 0), int)
             return
@@ -1492,7 +1508,7 @@ class ActionPart:
     def to_env(self, action: Array) -> Array:
         """Only the environment sees a clipped action: learning needs the one that was sampled."""
         arrays, xp, dtype = self.arrays, self.arrays.xp, self.space.dtype
-        x = action[:, self.columns].reshape(len(action), *self.space.shape)
+        x = action.reshape(self.shape)
         if not self.is_box:
             return arrays.copy(xp.asarray(x, dtype=xp.int64) + self.start, dtype)
         x = xp.fmin(xp.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN

@@ -178,3 +178,14 @@ def test_no_function_changes_the_rollout_or_the_batch(script):
     script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), batch, setup.args)
     script.module.update_normalizers(setup.agent, batch)
     torch.testing.assert_close((before, batch), (rollout, expected), rtol=0, atol=0)
+
+
+@pytest.mark.scripts("ppo")
+@pytest.mark.parametrize("limit", [0.1, 100, np.inf])
+def test_clipping_equals_torch_s(script, limit):
+    ours, theirs = ([torch.nn.Parameter(torch.zeros(n)) for n in (3, 5, 2)] for _ in range(2))
+    for first, second in zip(ours[:2], theirs, strict=False):
+        first.grad = torch.randn_like(first)
+        second.grad = first.grad.clone()
+    torch.testing.assert_close(script.module.clip_grad_norm(ours, limit), torch.nn.utils.clip_grad_norm_(theirs, limit))
+    torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
