@@ -985,17 +985,19 @@ def update_normalizers(agent: Agent, batch: dict[str, Any]) -> None:
 Array = Any  # of the back end's kind
 
 
-class Arrays:
+class Arrays(NamedTuple):
     """A back end's kind of array: NumPy's or, given a device, tensors there. `xp` has what the two libraries share."""
 
-    def __init__(self, device: torch.device | None = None) -> None:
-        self.device = device
-        self.xp: Any = np if device is None else torch
+    device: torch.device | None = None
+
+    @property
+    def xp(self) -> Any:
+        return np if self.device is None else torch
 
     def copy(self, x: Any, dtype: Any) -> Array:
         """Of an array of any kind. Always a copy, as back ends refill theirs."""
         if self.device is None:
-            return np.array(x.numpy(force=True) if type(x) is Tensor else x, dtype, order="C")
+            return np.array(x.numpy(force=True) if isinstance(x, Tensor) else x, dtype, order="C")
         x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x, dtype))
         dtype = getattr(torch, np.dtype(dtype).name)
         return x.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
