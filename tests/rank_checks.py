@@ -93,7 +93,7 @@ def check_fused_adam_gets_gradients_in_its_layout():
 
 
 if __name__ == "__main__":
-    multi.join_ranks(multi.Args(cuda=False, num_envs=12))
+    multi.join_ranks(multi.parse_args(["--no-cuda", "--num-envs", "12"]))
     for lstm_size, spaces in itertools.product([0, 4], [("nested", "multi-discrete"), ("matrix", "box")]):
         check_the_gradient_is_that_of_the_joined_batch(lstm_size, *spaces)
     check_a_kl_stop_on_one_rank_stops_all()
