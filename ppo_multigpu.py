@@ -97,7 +97,7 @@ class Args:
     cuda: Free[bool] = True  # use a GPU if there is one
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
-    compile: Free[bool] = False  # torch.compile the loss
+    compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
 
     local_num_envs: int | None = None  # environments for each rank; replaces --num-envs
     sync_frac: Annotated[float, Range(0.01, 1)] = 1.0  # slow ranks cut their rollouts once this share has finished
@@ -304,9 +304,6 @@ class GaussianHead(nn.Module):
         return Gaussian(outputs, self.log_std)
 
 
-HALF, LOG_SQRT_2PI = torch.tensor([0.5, 0.5 * math.log(2 * math.pi)])  # floats would be converted at every step
-
-
 class Gaussian(NamedTuple):
     """D independent normals. An action is [..., D]; `Envs` stretches -1 to 1 over the Box, and clips the rest."""
 
@@ -322,10 +319,10 @@ class Gaussian(NamedTuple):
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
-        return -(HALF * z * z + self.log_std + LOG_SQRT_2PI).sum(-1)
+        return -(0.5 * (z * z + math.log(2 * math.pi)) + self.log_std).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (HALF + self.log_std + LOG_SQRT_2PI).sum(-1).expand(self.mean.shape[:-1])
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).expand(self.mean.shape[:-1])
 
 
 class MixedHead(nn.Module):
@@ -376,6 +373,13 @@ Policy = Categorical | Gaussian | Mixed  # or from torch.distributions, if `log_
 #   start        False   False    True       False   True
 
 
+def act(agent: Agent, step: Data) -> tuple[Data, Data]:
+    """What to record of the agent's choice, and its next state."""
+    policy, features, state = agent(step)
+    action = policy.sample()
+    return {"action": action, "log_prob": policy.log_prob(action), "features": features}, state
+
+
 def collect(agent: Agent, envs: Envs, state: Data, num_steps: int, stragglers: Stragglers) -> tuple[Data, Data]:
     """Act for T steps, or fewer on a slow rank. Returns the rollout, and the state to go on from.
 
@@ -389,10 +393,8 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int, stragglers: S
     with torch.inference_mode():
         for _ in range(num_steps):
             step: Data = envs.observe() | {"state": state}
-            policy, step["features"], state = agent(step)
-            step["action"] = policy.sample()
-            step["log_prob"] = policy.log_prob(step["action"])
-            steps.append(step | envs.step(step["action"]))
+            choice, state = compiled(act)(agent, step)
+            steps.append(step | choice | envs.step(choice["action"]))
             if stragglers.is_late(len(steps)):
                 break
         stragglers.finish()
@@ -484,7 +486,8 @@ def minibatches(batch: Data, args: Args) -> Iterator[Data]:
     counts = ranks.sum(own_counts)  # a minibatch is one part from every rank
     for indices, count in zip(parts, counts, strict=True):
         if count:  # with nothing to learn, momentum would still move the weights
-            yield select(batch, axis, indices) | {"valid_per_rank": count / ranks.size}
+            part = select(batch, axis, indices)
+            yield part | {"weight": part["valid"] / (count / ranks.size)}  # once averaged, all steps weigh the same
 
 
 def standardize(x: Tensor, valid: Tensor) -> Tensor:
@@ -520,31 +523,35 @@ def ppo_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
     return loss, charted
 
 
+def backpropagate(loss_function: Callable, agent: Agent, batch: Data, args: Args) -> Data:
+    """The part of a gradient step that needs no other rank. It adds to the gradients, and returns what to chart."""
+    loss, charted = loss_function(agent, batch, args)
+    (batch["weight"] * loss).sum().backward()
+    return tree_map(Tensor.detach, charted) | {"weight": batch["weight"]}
+
+
 def gradient_step(
     loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
 ) -> Data:
     """Descend the mean loss of the valid steps. Returns what to chart, with the `weight` of each step in its mean."""
-    loss, charted = loss_function(agent, batch, args)
-    weights = batch["valid"] / batch["valid_per_rank"]  # so that after averaging, steps weigh the same on all ranks
     optimizer.zero_grad()
-    (weights * loss).sum().backward()
+    charted = compiled(backpropagate)(loss_function, agent, batch, args)
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     average_gradients(parameters)  # this also answers signals, on all ranks at once
     grad_norm = clip_grad_norm(parameters, args.max_grad_norm or math.inf)
     optimizer.step()
-    return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
+    return charted | {"grad_norm": grad_norm}
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args) -> dict[str, float]:
     """Train on one rollout. Returns the charted losses, averaged over the gradient steps."""
-    loss_function = torch.compile(ppo_loss) if args.compile else ppo_loss
     history = []
     for _ in range(args.update_epochs):
         epoch = []
         for minibatch in minibatches(batch, args):
             if args.norm_adv:
                 minibatch["advantage"] = standardize(minibatch["advantage"], minibatch["valid"])
-            epoch.append(gradient_step(loss_function, agent, optimizer, minibatch, args))
+            epoch.append(gradient_step(ppo_loss, agent, optimizer, minibatch, args))
         history += epoch
         if args.target_kl is not None and mean_losses(epoch).get("losses/approx_kl", 0) > args.target_kl:
             break
@@ -754,6 +761,7 @@ class Stragglers:
 #           .record(rollout, metrics)      ends an iteration: advances .global_step, charts, and saves when due
 #           .progress                      saved too: "iteration", "recent_returns", and plain values that you add
 #           .timed, .warn, .show, .finish  chart a block's time; print each message once; label the bar; wind up
+#           compiled(function)             the function; under --compile, as one graph, if it can be captured
 #           check_signals()                a safe place to save and exit, if a signal has come (see SIGNALS)
 #           mean_losses, value_metrics     gradient steps' results as losses/NAME; the critic's mean and its fit
 #           ranks                          the processes that share the run; the statistics above cover them all
@@ -796,6 +804,7 @@ from dataclasses import astuple, dataclass, replace
 from functools import cache, lru_cache, partial, reduce, wraps
 from pathlib import Path
 from statistics import fmean
+from types import FunctionType, MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import filelock
@@ -1019,9 +1028,14 @@ def init(layer: Layer, gain: float = 2**0.5) -> Layer:
 
 
 def clip_grad_norm(parameters: Iterable[Tensor], limit: float) -> Tensor:
-    grads = [grad for p in parameters if (grad := p.grad) is not None]
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))) if grads else torch.zeros(())
-    if grads and limit < math.inf:
+    grads = [p.grad for p in parameters if p.grad is not None]
+    if not grads:
+        return torch.zeros(())
+    if torch.compiler.is_compiling():  # it cannot fuse the call below
+        norm = sum((grad.square().sum() for grad in grads), start=grads[0].new_zeros(())).sqrt()
+    else:
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+    if limit < math.inf:
         torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp_(max=1))
     return norm
 
@@ -1066,7 +1080,7 @@ class ImageEncoder(nn.Module):
         self.kind = args.encoder if args.encoder != "auto" else "nature" if side >= 36 else "small"
         if self.kind == "nature" and side < 36:
             raise UsageError(f"--encoder nature needs 36 pixels a side, not {side}: use --encoder small")
-        self.is_picture, self.normalizer = part.is_picture, make_normalizer(part)
+        self.is_picture, self.normalizer = bool(part.is_picture), make_normalizer(part)
         self.convs, self.dense = nn.Sequential(*conv_layers(self.kind, channels, side)), nn.Sequential()
         self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.size = flat = self.convs(torch.zeros(1, channels, height, width)).numel()
@@ -1104,17 +1118,23 @@ class Residual(nn.Module):
 
 
 def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> Tensor:
+    inputs = [xs, hidden, cell, lstm.weight_ih, lstm.weight_hh, lstm.bias_ih, lstm.bias_hh]
+    return (torch.ops.onefile_rl.lstm if torch.compiler.is_compiling() else fused_lstm)(starts, inputs)
+
+
+def fused_lstm(starts: Tensor, inputs: list[Tensor]) -> Tensor:
     """One fused call, which cannot zero its state. So each start gets a filler step before it, in which an extra
     input shuts every gate. Off the CPU there is room for the most starts possible, as counting them means waiting."""
+    xs, hidden, cell, input_weight, *others = inputs
     rows = torch.arange(len(xs), device=xs.device).unsqueeze(-1) + starts.cumsum(0)
     length = int(rows.max()) + 1 if xs.is_cpu else 2 * len(xs)
     rows, xs = rows.unsqueeze(-1), nn.functional.pad(xs, (0, 1))
     fillers = nn.functional.pad(xs.new_zeros(length, *xs.shape[1:])[..., :-1], (0, 1), value=1.0)
-    inputs = fillers.scatter(0, rows.expand_as(xs), xs)
-    weights = [nn.functional.pad(lstm.weight_ih, (0, 1), value=-1e6), lstm.weight_hh, lstm.bias_ih, lstm.bias_hh]
+    spread = fillers.scatter(0, rows.expand_as(xs), xs)
+    weights = [nn.functional.pad(input_weight, (0, 1), value=-1e6), *others]
     options: Any = dict(has_biases=True, num_layers=1, dropout=0.0, train=True, bidirectional=False, batch_first=False)
-    outputs = torch.lstm(inputs, (hidden[None].contiguous(), cell[None].contiguous()), weights, **options)[0]
-    return outputs.gather(0, rows.expand(-1, -1, lstm.hidden_size))
+    outputs = torch.lstm(spread, (hidden[None].contiguous(), cell[None].contiguous()), weights, **options)[0]
+    return outputs.gather(0, rows.expand(-1, -1, hidden.shape[-1]))
 
 
 class Statistics(nn.Module):
@@ -1176,6 +1196,165 @@ def update_normalizers(agent: Agent, batch: dict[str, Any]) -> None:
             for normalizer in waiting:
                 hooks.enter_context(normalizer.register_forward_pre_hook(observe))
             agent.values(agent(batch)[1], batch["obs"])
+
+
+# ---- Compiling -------------------------------------------------------------------------------------------------------
+
+COMPILED = ContextVar[Callable[[Callable], Callable]]("compiled", default=lambda function: function)
+
+
+def compiled(function: Callable) -> Callable:
+    return COMPILED.get()(function)
+
+
+def start_compiling(run: Run, cleanup: ExitStack) -> None:
+    register_lstm()
+    cleanup.callback(COMPILED.reset, COMPILED.set(cache(partial(Compiled, run))))
+
+
+def check_compiler() -> None:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        raise UsageError("--compile needs a C++ compiler: install g++, name one in CXX, or use --no-compile") from None
+
+
+def call(function: Callable, arguments: list[Any]) -> Any:
+    return function(*arguments)
+
+
+class Compiled:
+    """A function as one graph, or else as it is. In pieces, it could skip `backward` or `step` and say nothing."""
+
+    def __init__(self, run: Run, function: Callable) -> None:
+        self.run, self.function, self.calls, self.has_failed = run, function, 0, False
+        self.on_gpu = device_of(run.checkpoint.agent).type == "cuda"
+        # torch files its graphs under the code and its name, so each function of each run needs its own.
+        self.code = call.__code__.replace(co_name=f"call_{secrets.token_hex(4)}")
+        self.traced = torch.compile(FunctionType(self.code, globals()), fullgraph=True, backend=self.build)
+        self.shortcuts, self.stand_in = list[tuple[Callable, Callable]](), lru_cache(8)(TracedAdam)
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.calls += 1
+        if self.calls > 2 and not self.has_failed:  # so that a mistake shows at once, with a plain traceback
+            try:
+                given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
+                return self.run_on_gpu(given) if self.on_gpu else self.run_on_cpu(given)
+            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+                self.has_failed, name = True, getattr(self.function, "__name__", self.function)
+                reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+                self.run.warn([f"--compile cannot capture {name}, which runs as without the flag: {reason}"])
+        return self.function(*arguments)
+
+    def run_on_cpu(self, arguments: list[Any]) -> Any:
+        """torch.compile's own way in takes longer than acting does, so go straight to its guards and its code."""
+        for fits, code in self.shortcuts:
+            if fits({"function": self.function, "arguments": arguments}):
+                return code(self.function, arguments)
+        result = self.run_traced(arguments)
+        with suppress(AttributeError):  # they are private, and another torch may keep them elsewhere
+            entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(self.code)
+            self.shortcuts = [(x.guard_manager.check, FunctionType(x.code, globals())) for x in entries]
+        return result
+
+    def run_on_gpu(self, arguments: list[Any]) -> Any:
+        """The next replay of any CUDA graph overwrites this one's results, the gradients too."""
+        torch.compiler.cudagraph_mark_step_begin()
+        result = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, self.run_traced(arguments))
+        for parameter in self.run.checkpoint.agent.parameters() if torch.is_grad_enabled() else []:
+            parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        return result
+
+    def run_traced(self, arguments: list[Any]) -> Any:
+        with torch._dynamo.config.patch(trace_autograd_ops=True, skip_nnmodule_hook_guards=False):
+            return self.traced(self.function, arguments)
+
+    def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
+        for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if isinstance(x, nn.Parameter) and len(node.users) > 32:
+                raise NotImplementedError("it has a long loop, which would take minutes to compile")
+            if isinstance(x, Tensor) and (x._backward_hooks or x._post_accumulate_grad_hooks):
+                raise NotImplementedError("a parameter has a hook, which the graph would leave out")
+        if self.run.logs:
+            say(f"Compiling {getattr(self.function, '__name__', self.function)}")
+        options = {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True, "compile_threads": 1}
+        options |= {"size_asserts": False, "fallback_random": True}  # the second draws the noise that eager draws
+        result = torch._inductor.compile(graph, inputs, options)
+        gc.freeze()  # see `start_run`
+        return result
+
+
+class TracedAdam:
+    """Stands in for Adam or AdamW inside a graph, where their own `step` cannot go. It moves their state."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        is_odd = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
+        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or is_odd or has_hooks:
+            raise torch._dynamo.exc.TorchDynamoException("its optimiser is not a plain Adam or AdamW")
+        self.optimizer, self.rates = optimizer, dict[int, Tensor]()
+
+    def refreshed(self) -> TracedAdam:
+        """With today's settings. The rates are tensors, so that a new one needs no new graph."""
+        self.param_groups = []
+        for index, group in enumerate(self.optimizer.param_groups):
+            states = [self.optimizer.state[p] or self.first_state(p) for p in group["params"]]
+            if index not in self.rates:
+                self.rates[index] = group["params"][0].new_zeros(())
+                for x in self.rates[index], *(x for state in states for x in state.values()):
+                    torch._dynamo.mark_static_address(x)  # or CUDA graphs would work on copies
+            rate = self.rates[index].fill_(group["lr"])
+            self.param_groups.append(MappingProxyType(group | {"lr": rate, "states": states}))
+        return self
+
+    def first_state(self, p: Tensor) -> dict[str, Tensor]:
+        state = self.optimizer.state[p]
+        state.update(step=p.new_zeros(()), exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
+        return state
+
+    def zero_grad(self) -> None:
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            rate, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+            for p, state in zip(group["params"], group["states"], strict=True):
+                if (grad := p.grad) is None:
+                    continue
+                if decay and group["decoupled_weight_decay"]:
+                    p.mul_(1 - rate * decay)
+                elif decay:
+                    grad = grad + decay * p
+                count = state["step"].add_(1).double()
+                mean = state["exp_avg"].lerp_(grad, 1 - beta1) / (1 - beta1**count)
+                square = state["exp_avg_sq"].lerp_(grad * grad, 1 - beta2) / (1 - beta2**count)
+                p.sub_(rate * mean / (square.sqrt() + group["eps"]))
+
+
+def register_lstm() -> None:
+    """As operators that the compiler calls but does not look into, where it would unroll the loop over time."""
+
+    def gradients(grad: Tensor, starts: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        (grads,) = torch.func.vjp(partial(fused_lstm, starts), inputs)[1](grad)
+        return [x.clone(memory_format=torch.contiguous_format) for x in grads]
+
+    def keep(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], *inputs[1])
+
+    def differentiate(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
+        starts, *inputs = ctx.saved_tensors
+        return None, backward(grad, starts, inputs)
+
+    forward = torch.library.custom_op("onefile_rl::lstm", fused_lstm, mutates_args=())
+    backward = torch.library.custom_op("onefile_rl::lstm_gradients", gradients, mutates_args=())
+    forward.register_fake(lambda starts, inputs: inputs[1].new_empty(*starts.shape, inputs[1].shape[-1]))
+    backward.register_fake(lambda grad, starts, inputs: [x.new_empty(x.shape) for x in inputs])
+    forward.register_autograd(differentiate, setup_context=keep)
 
 
 # ---- Environments ----------------------------------------------------------------------------------------------------
@@ -2052,14 +2231,15 @@ def make_agent(args: Args) -> Agent:
         raise UsageError(f"{twice[0]} is defined twice in {Path(__file__).name}: give yours another name")
     check_ranges(args)
     check_flags(args)
+    if args.compile and not args.eval_only:
+        check_compiler()
     device = take_gpu(None) if args.cuda and torch.cuda.is_available() else torch.device("cpu")
     spaces = env_spaces(args, keep=True)
     seed_generators(*seed_stream(args, "agent", 1))
     torch.set_num_threads(1)  # orthogonal weights depend on the thread count
     agent: Any = Agent(*spaces, args)
     agent.env_spaces = spaces
-    size = sum(p.numel() for p in agent.parameters())
-    if args.num_threads or size > 500_000 or size * args.num_envs * args.num_steps > 5e8:
+    if args.num_threads or not is_small(agent, args):
         asked = re.match(r"[1-9]\d*", os.environ.get("OMP_NUM_THREADS", ""))
         torch.set_num_threads(args.num_threads or min(thread_share(args), int(asked[0]) if asked else sys.maxsize))
     reuse_freed_memory()
@@ -2067,6 +2247,12 @@ def make_agent(args: Args) -> Agent:
     if args.cuda and device.type == "cpu" and torch.cuda.device_count() and ranks.rank == 0:
         print("Warning: torch counts a GPU but cannot use it, so this runs on the CPU: see its driver", file=sys.stderr)
     return agent.to(device)
+
+
+def is_small(agent: nn.Module, args: Args) -> bool:
+    """Whether its time goes on PyTorch's cost for each call, and not on arithmetic."""
+    size = sum(p.numel() for p in agent.parameters())
+    return size <= 500_000 and size * args.num_envs * args.num_steps <= 5e8
 
 
 def take_gpu(index: int | None) -> torch.device:
@@ -2377,6 +2563,8 @@ def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
                 describe(checkpoint, envs, buffer_size)
             run = Run(checkpoint, envs, Logs(checkpoint, cleanup) if ranks.rank == 0 else None)
         saves.append(run.stop)
+        if args.compile:
+            start_compiling(run, cleanup)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of torch's
         cleanup.callback(gc.unfreeze)
         try:
@@ -2456,6 +2644,9 @@ def describe(checkpoint: Checkpoint, envs: Envs, buffer_size: int) -> None:
         print(f"Warning: {args.env_id} offers an action mask, which only --mask-actions obeys", file=sys.stderr)
 
 
+SUGGEST_AFTER = 10  # seconds
+
+
 class Run:
     """Training in progress: it counts the iterations, and knows when to log, save and film."""
 
@@ -2463,6 +2654,9 @@ class Run:
         self.checkpoint, self.envs, self.logs = checkpoint, envs, logs
         self.args, self.progress = checkpoint.args, checkpoint.progress
         self.clock = self.saved_at = time.perf_counter()
+        self.spent, self.first_step = defaultdict[str, float](float), checkpoint.global_step
+        is_on_cpu = device_of(checkpoint.agent).type == "cpu"
+        self.may_suggest = bool(logs) and is_on_cpu and is_small(checkpoint.agent, self.args) and not self.args.compile
         self.warned, self.is_stopped, self.saving = set[str](), False, threading.RLock()
 
     @property
@@ -2473,8 +2667,9 @@ class Run:
     def timed(self, tag: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
+        self.spent[tag] += (seconds := time.perf_counter() - start)
         if self.logs:
-            self.logs.pending[tag].append(time.perf_counter() - start)
+            self.logs.pending[tag].append(seconds)
 
     def warn(self, messages: Iterable[str]) -> None:
         for message in messages:
@@ -2512,6 +2707,15 @@ class Run:
                 self.logs.write(episodes, numbers)
                 self.logs.write_histograms(histograms, rollout["valid"], before)
                 self.save_and_film(self.logs, before)
+        if self.may_suggest and sum(self.spent.values()) > SUGGEST_AFTER:
+            self.suggest_compiling()
+
+    def suggest_compiling(self) -> None:
+        """On the CPU it saves about half of a small network's updates, which must outweigh the wait."""
+        self.may_suggest, done = False, max(1, self.global_step - self.first_step)
+        to_come = self.spent["time/update"] / done * (self.args.total_timesteps - self.global_step)
+        if to_come > 180 and self.spent["time/update"] > self.spent["time/rollout"] / 4:
+            say(f"Note: {to_come / 60:,.0f} minutes of updates are to come; --compile would about halve them.")
 
     def advance(self, global_step: int, episodes: Episodes) -> None:
         progress, now = self.progress, time.perf_counter()

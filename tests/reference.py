@@ -51,7 +51,7 @@ def gradient(loss, agent):
 def stepped(setup, loss_function, batch):
     """The gradient that the script's own gradient step takes, and the means that it charts."""
     args = replace(setup.args, max_grad_norm=0)
-    batch = batch | {"valid_per_rank": batch["valid"].sum()}  # only ppo_multigpu.py reads this
+    batch = batch | {"weight": batch["valid"] / batch["valid"].sum()}  # only ppo_multigpu.py reads this
     optimizer = torch.optim.SGD(setup.agent.parameters(), 0)
     charted = setup.module.gradient_step(loss_function, setup.agent, optimizer, batch, args)
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in setup.agent.parameters()]

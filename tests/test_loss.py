@@ -1,7 +1,5 @@
 """The clipped loss, the update around it, and the devices that they run on."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -114,7 +112,10 @@ def test_gradient_clipping(script, limit, expected):
     def loss(agent, batch, args):
         return weight @ torch.tensor([3.0, 4.0]), {}
 
-    weight, batch = torch.zeros(2, requires_grad=True), dict(valid=torch.tensor([True, False]), valid_per_rank=1)
+    weight, batch = (
+        torch.zeros(2, requires_grad=True),
+        dict(valid=torch.tensor([True, False]), weight=torch.tensor([1.0, 0.0])),
+    )
     args = script.module.Args(max_grad_norm=limit)
     assert script.module.gradient_step(loss, None, torch.optim.SGD([weight], 1), batch, args)["grad_norm"] == 5
     assert weight.tolist() == pytest.approx(expected)
@@ -143,7 +144,7 @@ def test_nothing_is_left_on_the_cpu(script, obs, action):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("flags", ["", "--lstm-size 8", "--compile"])
+@pytest.mark.parametrize("flags", ["", "--lstm-size 8"])
 @pytest.mark.parametrize(("obs", "action"), [("nested", "multi-discrete"), ("picture", "box")])
 def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs, action):
     one_minibatch = script.optional(num_minibatches=1)  # the two devices draw other random numbers
@@ -152,22 +153,6 @@ def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs,
     assert "cuda" in gpu.output
     assert gpu.chart("losses/value_loss")[0] == pytest.approx(cpu.chart("losses/value_loss")[0], rel=0.02)
     script.run("--eval-only --no-cuda --eval-episodes 1 --run-dir", gpu.path)
-
-
-def ignore_rounding_in_adam():
-    """As PPG's auxiliary phase starts, the KL's gradient is rounding error, which eps=1e-8 scales up to a real step."""
-    torch.optim.Adam.__init__ = functools.partialmethod(torch.optim.Adam.__init__, eps=1e-5)
-
-
-@pytest.mark.slow
-def test_compiling_gives_the_same_losses_and_an_ordinary_checkpoint(script):
-    plain, compiled = (
-        script.train(script.small(), flag, prepare=ignore_rounding_in_adam) for flag in ("", "--compile")
-    )
-    auxiliary = ["losses/aux/aux_value_loss", "losses/aux/real_value_loss"] * (script.path.stem == "ppg")
-    for tag in "losses/policy_loss", "losses/value_loss", "losses/entropy", "losses/grad_norm", *auxiliary:
-        assert compiled.chart(tag) == pytest.approx(plain.chart(tag), rel=1e-3, abs=1e-5)
-    assert script.train("--no-compile --total-timesteps 200", folder=compiled.path).step() >= 200
 
 
 def test_no_function_changes_the_rollout_or_the_batch(script):

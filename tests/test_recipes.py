@@ -22,11 +22,15 @@ def memory(request):
 
 
 def patched(title, *changes):
-    """Only the method is searched, so a patch that touches the plumbing does not fit."""
-    method, fence, plumbing = PLAIN.path.read_text().partition("\n# ==== Plumbing")
     hunks = re.split(r"(?m)^@@.*\n", PATCHES[title])[1:]
     edits = [["".join(line[1:] for line in hunk.splitlines(True) if line[0] != x) for x in "+-"] for hunk in hunks]
-    for old, new in [*edits, *changes]:
+    return edited(*edits, *changes)
+
+
+def edited(*changes):
+    """Only the method is searched, so a change to the plumbing does not fit."""
+    method, fence, plumbing = PLAIN.path.read_text().partition("\n# ==== Plumbing")
+    for old, new in changes:
         assert method.count(old) == 1, f"this no longer fits ppo.py:\n{old}"
         method = method.replace(old, new)
     Path("my_ppo.py").write_text(method + fence + plumbing)

@@ -1,0 +1,221 @@
+"""--compile is the same algorithm, whatever has been edited."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import ROOT, Folder, Script, Setup, plumbing
+from test_ranks import SMALL, succeed, torchrun
+from test_recipes import PATCHES, edited, patched
+from torch.fx.experimental.proxy_tensor import make_fx
+
+pytestmark = pytest.mark.slow
+PPO = Script(ROOT / "ppo.py")
+RANDOM, LONGER = "--env-id probes:Random-v0", "--total-timesteps 200"
+POINT_MASS = "--env-id examples.point_mass:PointMass-v0 --preset robot --mlp-layers 16 16 --critic-obs wind"
+
+
+def ignore_rounding_in_adam():
+    """As PPG's auxiliary phase starts, the KL's gradient is rounding error, which eps=1e-8 scales up to a real step."""
+
+    def init(self, *arguments, **named):
+        real(self, *arguments, **named)
+        self.param_groups[0]["eps"] = 1e-5
+
+    real, torch.optim.Adam.__init__ = torch.optim.Adam.__init__, init
+
+
+def trace_only():
+    """Capture the graph as usual, and spare the half minute of generating and compiling its C++."""
+    import torch._inductor
+
+    ignore_rounding_in_adam()
+    torch._inductor.compile = lambda graph, inputs, options: torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+HOW = [pytest.param(trace_only, id="traced"), pytest.param(None, id="built", marks=pytest.mark.exhaustive)]
+
+
+def assert_alike(plain, compiled):
+    """One gradient step moves a weight by about 1e-3."""
+    first, second = plain.checkpoint(), compiled.checkpoint()
+    torch.testing.assert_close(second["agent"], first["agent"], rtol=1e-4, atol=5e-5)
+    for name in (name for name in first if name.endswith("optimizer")):
+        steps = [{i: x["step"] for i, x in each[name]["state"].items() if x.get("step")} for each in (first, second)]
+        assert steps[0] == steps[1]
+    for tag in (tag for tag in plain.events().Tags()["scalars"] if re.match("losses/|charts/learning", tag)):
+        assert compiled.chart(tag) == pytest.approx(plain.chart(tag), rel=2e-3, abs=1e-4), tag
+
+
+def compare(script, *flags, prepare=None, uncaptured=()):
+    """Train both ways. Returns the names of the graphs that were compiled."""
+    flags, prepare = (script.small(), LONGER, *flags), prepare or ignore_rounding_in_adam
+    plain, compiled = (script.train(*flags, flag, prepare=prepare) for flag in ("", "--compile"))
+    assert tuple(re.findall(r"cannot capture (\w+)", compiled.output)) == uncaptured, compiled.output
+    assert_alike(plain, compiled)
+    return re.findall(r"Compiling (\w+)", compiled.output)
+
+
+@pytest.mark.scripts("ppo")
+def test_a_run_moves_between_the_modes(script):
+    flags, plain, mixed = (script.small(), RANDOM, "--lstm-size 4", {"action": "mixed"}), Folder("a"), Folder("b")
+    for steps, flag in (100, "--no-compile"), (300, "--compile"), (400, "--no-compile"):
+        script.train(*flags, f"--total-timesteps {steps}", folder=plain.path)
+        output = script.train(*flags, f"--total-timesteps {steps}", flag, folder=mixed.path).output
+        assert re.findall(r"Compiling (\w+)", output) == ["act", "gradient_step"] * (flag == "--compile")
+        assert "Warning" not in output
+        assert_alike(plain, mixed)
+
+
+@pytest.mark.parametrize("prepare", HOW)
+def test_each_script_compiles_each_graph_once(script, prepare):
+    updates = {"ppg": ["gradient_step", "backpropagate"], "ppo_multigpu": ["backpropagate"]}
+    graphs = compare(script, "--total-timesteps 400", prepare=prepare)
+    assert graphs == ["act", *updates.get(script.name, ["gradient_step"])]
+
+
+SETTINGS = {
+    "adaptive-rate": ("ppo", 2, RANDOM, "--adaptive-kl 0.01 --clip-vloss", {"obs": "nested", "action": "box"}),
+    "kl-stop": ("ppo", 2, "--target-kl 0.0005 --update-epochs 4 --max-grad-norm 0"),
+    "uneven": ("ppo", 3, RANDOM, "--num-minibatches 3", {"obs": "discrete", "action": "multi-discrete"}),
+    "empty": ("ppo", 2, RANDOM, "--num-steps 2 --num-minibatches 8 --total-timesteps 40", {"end": 0.9}),
+    "masks": ("ppo", 2, "--env-id masked_envs:Masked-v0 --mask-actions --lstm-size 4"),
+    "simulator": ("ppo", 2, POINT_MASS, {"max_episode_steps": 5}),
+    "nature": ("ppo", 2, RANDOM, "--learning-rate 3e-4 --hidden-size 16", {"obs": "picture", "action": "multi-binary"}),
+    "impala": ("a2c_gae", 2, RANDOM, "--learning-rate 3e-4 --hidden-size 16 --encoder impala", {"obs": "grid"}),
+    "ppg-epochs-and-pieces": ("ppg", 5, RANDOM, "--e-value 2 --n-aux-grad-accum 2 --arch dual", {"action": "mixed"}),
+    "ppg-memory": ("ppg", 3, RANDOM, "--lstm-size 4 --arch detach --norm-adv"),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_each_kind_of_network_action_and_update(setting):
+    name, graphs, *flags = SETTINGS[setting]
+    assert 2 <= len(compare(Script(ROOT / f"{name}.py"), *flags)) <= graphs
+
+
+@pytest.mark.exhaustive
+def test_two_ranks():
+    flags = SMALL, LONGER, RANDOM, {"action": "box"}
+    plain = Folder(succeed(torchrun(2, *flags)).path.rename("plain"))
+    assert_alike(plain, succeed(job := torchrun(2, *flags, "--compile")))
+    assert re.findall(r"Compiling (\w+)", job.output) == ["act", "backpropagate"] and "cannot capture" not in job.output
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("title", PATCHES)
+def test_each_recipe(title):
+    flags = "--env-id Pendulum-v1 --ent-coef 0.1", "--lstm-size 4" * ("GRU" in title)
+    assert 2 <= len(compare(patched(title), *flags)) <= 2 + ("schedule" in title)
+
+
+ADAM = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)"
+LOSS, STEP, ACT = "    entropy = policy.entropy()\n", "    optimizer.step()\n", "            choice, state = "
+AGENT, OPTIMIZER = "    agent = make_agent(args)\n", "    if args.eval_only:\n"
+CAPTURED = {
+    "adamw": [(ADAM, "torch.optim.AdamW(agent.parameters(), 1e-3, eps=1e-5, weight_decay=1.0)")],
+    "groups-and-decay": [
+        (ADAM, "torch.optim.Adam(agent.actor.parameters(), 1e-3, eps=1e-5, weight_decay=0.1)"),
+        (OPTIMIZER, f"    optimizer.add_param_group(dict(params=agent.critic.parameters(), lr=0.0))\n{OPTIMIZER}"),
+    ],
+    "after-the-step": [(STEP, f"{STEP}    agent.value_layer.weight.detach().clamp_(-0.1, 0.1)\n")],
+    "a-change-within-a-rollout": [
+        (ACT, f"            agent.shift = torch.randn(2) * 3\n{ACT}"),
+        ("self.policy_layer(self.actor(features))", "self.policy_layer(self.actor(features)) + self.shift.clone()"),
+    ],
+}
+UNCAPTURED = {
+    "rmsprop": [(ADAM, "torch.optim.RMSprop(agent.parameters(), 1e-3, eps=1e-5)")],
+    "a-branch-on-a-value": [(LOSS, f"{LOSS}    if ratio.max() > 1.01:\n        entropy = 5 * entropy\n")],
+    "the-optimiser-by-another-way": [
+        (OPTIMIZER, f"    agent.own = optimizer\n{OPTIMIZER}"),
+        (STEP, "    agent.own.step()\n"),
+    ],
+    "a-rate-set-inside": [(STEP, f'    optimizer.param_groups[0]["lr"] = 1e-2\n{STEP}')],
+    "a-hook": [(AGENT, f"{AGENT}    agent.value_layer.weight.register_hook(torch.neg)\n")],
+    "a-long-loop": [(LOSS, f"{LOSS}    for _ in range(40):\n        value = value - agent.value_layer.bias / 40\n")],
+}
+
+
+@pytest.mark.parametrize("edit", [*CAPTURED, *UNCAPTURED])
+def test_an_edit_is_captured_or_runs_as_it_is_with_one_notice(edit):
+    script = edited(*(CAPTURED | UNCAPTURED)[edit])
+    graphs = compare(script, prepare=trace_only, uncaptured=("gradient_step",) * (edit in UNCAPTURED))
+    assert graphs == ["act"] + ["gradient_step"] * (edit in CAPTURED)
+
+
+@plumbing
+def test_it_is_refused_without_a_compiler(script):
+    command, environment = [sys.executable, script.path, "--compile"], os.environ | {"CXX": "/no/such/compiler"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 2 and "install g++" in result.stderr and not os.listdir()
+
+
+@pytest.mark.parametrize(("flags", "count"), [("--total-timesteps 1e9", 1), ("--total-timesteps 3000", 0)])
+def test_a_long_eager_run_suggests_it_once(flags, count, monkeypatch, capsys):
+    def stop(run, rollout, metrics):
+        real(run, rollout, metrics)
+        if run.progress["iteration"] == 20:
+            raise KeyboardInterrupt
+
+    real = PPO.module.Run.record
+    monkeypatch.setattr(PPO.module.Run, "record", stop)
+    monkeypatch.setattr(PPO.module, "SUGGEST_AFTER", 0.02)
+    with pytest.raises(KeyboardInterrupt):
+        PPO.module.train(PPO.args(flags))
+    assert capsys.readouterr().out.count("--compile would") == count
+
+
+@pytest.mark.scripts("ppo")
+def test_the_graphs_are_fit_for_cuda_graphs(script):
+    """On the meta device, to read a value is an error. No tensor may be on the host, and no shape may vary."""
+
+    def inspect(graph, inputs):
+        with torch._guards.tracing(None):
+            operators.append({str(node.target) for node in make_fx(graph)(*inputs).graph.nodes})
+        values = [node.meta["example_value"] for node in graph.graph.nodes if "example_value" in node.meta]
+        tensors = [x for x in torch.utils._pytree.tree_leaves(values) if x is not None]
+        assert all(x.is_meta and all(isinstance(size, int) for size in x.shape) for x in tensors)
+        return graph
+
+    setup, operators = Setup(script, RANDOM, "--lstm-size 4", {"obs": "nested", "action": "mixed"}), []
+    module, agent = setup.module, setup.agent
+    batch = module.tree_map(lambda x: x.to("meta"), setup.batch())
+    optimizer = torch.optim.Adam(agent.to("meta").parameters())
+    stand_in, step = module.TracedAdam(optimizer), module.tree_map(lambda x: x[0], batch)
+    act, learn = (torch.compile(f, fullgraph=True, backend=inspect) for f in (module.act, module.gradient_step))
+    module.register_lstm()
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        for optimizer.param_groups[0]["lr"] in 1e-3, 2e-3, 3e-3:
+            act(agent, step)
+            learn(module.ppo_loss, agent, stand_in.refreshed(), batch, setup.args)
+    acting, learning = operators
+    assert {"aten.exponential_.default", "aten.randn_like.default"} <= acting, "the noise is drawn inside the graph"
+    assert "onefile_rl.lstm_gradients.default" in learning
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flags", [(POINT_MASS,), (RANDOM, "--lstm-size 8", {"obs": "nested", "action": "mixed"})])
+@pytest.mark.scripts("ppo", "ppg")
+def test_cuda_graphs_learn_what_eager_does(script, flags):
+    if script.name == "ppg":
+        flags += ("--n-aux-grad-accum 2",)
+    assert compare(script, *flags, "--cuda", prepare=fail_without_cuda_graphs)
+
+
+def fail_without_cuda_graphs():
+    import torch._inductor.config
+
+    ignore_rounding_in_adam()
+    torch._inductor.config.triton.cudagraph_or_error = True
+
+
+@pytest.mark.scripts("ppg")
+def test_the_way_in_for_a_gpu_keeps_results_and_gradients(script):
+    Path("my_ppg.py").write_text(script.path.read_text().replace('.type == "cuda"', '.type == "cpu"'))
+    assert "backpropagate" in compare(Script("my_ppg.py"), "--n-aux-grad-accum 2", prepare=trace_only)
