@@ -319,10 +319,10 @@ class Gaussian(NamedTuple):
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
-        return -(0.5 * (z * z + math.log(2 * math.pi)) + self.log_std).sum(-1)
+        return -(0.5 * z * z + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).expand(self.mean.shape[:-1])
+        return (0.5 + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1).expand(self.mean.shape[:-1])
 
 
 class MixedHead(nn.Module):
@@ -1340,7 +1340,9 @@ def register_lstm() -> None:
     """As operators that the compiler calls but does not look into, where it would unroll the loop over time."""
 
     def gradients(grad: Tensor, starts: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-        (grads,) = torch.func.vjp(partial(fused_lstm, starts), inputs)[1](grad)
+        with torch._C._ForceDispatchKeyGuard(*usual_keys), torch.enable_grad():  # an operator runs below autograd
+            inputs = [x.detach().requires_grad_() for x in inputs]
+            grads = torch.autograd.grad(fused_lstm(starts, inputs), inputs, grad)
         return [x.clone(memory_format=torch.contiguous_format) for x in grads]
 
     def keep(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
@@ -1350,6 +1352,7 @@ def register_lstm() -> None:
         starts, *inputs = ctx.saved_tensors
         return None, backward(grad, starts, inputs)
 
+    usual_keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     forward = torch.library.custom_op("onefile_rl::lstm", fused_lstm, mutates_args=())
     backward = torch.library.custom_op("onefile_rl::lstm_gradients", gradients, mutates_args=())
     forward.register_fake(lambda starts, inputs: inputs[1].new_empty(*starts.shape, inputs[1].shape[-1]))
