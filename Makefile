@@ -32,8 +32,8 @@ bench: .venv/bench.stamp
 # The first line keeps a machine without a GPU from skipping the tests and timing its CPU instead.
 gpu: .venv/dev.stamp .venv/bench.stamp
 	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: torch finds no GPU')"
-	.venv/bin/python -m pytest -m cuda
-	.venv/bin/python benchmarks/speed.py peers
+	.venv/bin/python -m pytest -m cuda --numprocesses 4
+	.venv/bin/python benchmarks/speed.py gpu --seconds 15
 
 .venv/base.stamp: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv

@@ -1268,7 +1268,8 @@ class Compiled:
         return result
 
     def run_traced(self, arguments: list[Any]) -> Any:
-        with torch._dynamo.config.patch(trace_autograd_ops=True, skip_nnmodule_hook_guards=False):
+        settings = dict(trace_autograd_ops=True, skip_nnmodule_hook_guards=False, record_runtime_overhead=False)
+        with torch._dynamo.config.patch(settings):
             return self.traced(self.function, arguments)
 
     def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
@@ -1277,13 +1278,24 @@ class Compiled:
                 raise NotImplementedError("it has a long loop, which would take minutes to compile")
             if isinstance(x, Tensor) and (x._backward_hooks or x._post_accumulate_grad_hooks):
                 raise NotImplementedError("a parameter has a hook, which the graph would leave out")
+        for node in graph.graph.find_nodes(op="call_function", target=nn.functional.linear):
+            x, weight = (each.meta["example_value"] for each in node.args[:2])
+            if x.is_cpu and not torch.is_grad_enabled() and x.numel() * len(weight) <= 2**16:
+                node.target = small_linear
+        graph.recompile()
         if self.run.logs:
             say(f"Compiling {getattr(self.function, '__name__', self.function)}")
         options = {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True, "compile_threads": 1}
-        options |= {"size_asserts": False, "fallback_random": True}  # the second draws the noise that eager draws
+        options |= {"cpp.use_decompose_tanh": True, "size_asserts": False}
+        options |= {"fallback_random": True}  # the noise that the run would draw without the flag
         result = torch._inductor.compile(graph, inputs, options)
         gc.freeze()  # see `start_run`
         return result
+
+
+def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As loops that the compiler can fuse. For a few rows, a call to the matrix library costs more than its work."""
+    return (x.unsqueeze(-2) * weight).sum(-1) + (0 if bias is None else bias)
 
 
 class TracedAdam:
@@ -1331,8 +1343,10 @@ class TracedAdam:
                 elif decay:
                     grad = grad + decay * p
                 count = state["step"].add_(1).double()
-                mean = state["exp_avg"].lerp_(grad, 1 - beta1) / (1 - beta1**count)
-                square = state["exp_avg_sq"].lerp_(grad * grad, 1 - beta2) / (1 - beta2**count)
+                # 1 - beta**count. The compiler takes an exp once, and would take a power again for every weight.
+                fill1, fill2 = (1 - (count * torch.full_like(count, x).log()).exp() for x in (beta1, beta2))
+                mean = state["exp_avg"].lerp_(grad, 1 - beta1) / fill1
+                square = state["exp_avg_sq"].lerp_(grad * grad, 1 - beta2) / fill2
                 p.sub_(rate * mean / (square.sqrt() + group["eps"]))
 
 

@@ -25,8 +25,7 @@ class Process:
     def __init__(self, stack: ExitStack, *arguments: object) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         self.errors, self.command = Path(folder, "errors.txt"), [sys.executable, *map(str, arguments)]
-        # A cache of its own, so that every compile time is a first one.
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
         environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
         pipes: Any = dict(
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stack.enter_context(self.errors.open("w"))

@@ -10,18 +10,22 @@ The contestants take turns, and each ratio is the median over the rounds, so tha
 import argparse
 import itertools
 import math
+import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median, quantiles
 from typing import Any
+from unittest import mock
 
 from launch import CORES, ROOT, measure, print_header, print_machine, print_row, train
 from turns import contest
 from workloads import WORKLOADS
 
 PEER, SBX, INSTRUMENTED = (ROOT / f"benchmarks/{name}.py" for name in ("peers", "sbx_peer", "instrumented"))
+POINT_MASS = "--env-id examples.point_mass:PointMass-v0 --preset robot --critic-obs wind --log-info terms"
 Results = list[dict[str, Any]]
 
 
@@ -35,16 +39,19 @@ def speeds(results: Results) -> list[float]:
     return [result["sps"] for result in results]
 
 
+def both_ways(flags: Sequence[object], args: argparse.Namespace) -> dict[str, Sequence[object]]:
+    command = [INSTRUMENTED, "turns", *flags, "--total-timesteps", 1e9]
+    return {"ours": command} | ({"compiled": [*command, "--compile"]} if args.compile else {})
+
+
 def peers(args: argparse.Namespace) -> None:
-    titles = "Steps/s", "SB3 (threads)", "Ratio (quartiles)", "Rounds", "`--compile` (wait)", "Environments alone"
-    print_header("Work", *titles, "MiB", "SB3 MiB")
+    titles = "Steps/s", "SB3 (threads)", "Ratio (quartiles)", "With `--compile`", "Environments alone"
+    print_header("Work", *titles, "MiB", "MiB with `--compile`", "SB3 MiB")
     for name in args.rows:
         work, counts = WORKLOADS[name], sorted({1, min(4, CORES), CORES})
-        flags = [work.script, *work.flags(), "--total-timesteps", 1e9]
-        commands: dict[str, Sequence[object]] = {"ours": [INSTRUMENTED, "turns", *flags]}
+        commands = both_ways([work.script, *work.flags()], args)
         commands |= {str(count): [PEER, name, count, 1] for count in counts}
-        commands |= {"floor": [INSTRUMENTED, "floor", *flags]}
-        commands |= {"compiled": [INSTRUMENTED, "turns", *flags, "--compile"]} if args.compile else {}
+        commands |= {"floor": [INSTRUMENTED, "floor", work.script, *work.flags()]}
         results = contest(commands, args.seconds)
         threads = max(counts, key=lambda count: median(results[str(count)].speeds))
         ours, theirs, compiled = results["ours"], results[str(threads)], results.get("compiled")
@@ -53,12 +60,37 @@ def peers(args: argparse.Namespace) -> None:
             median(ours.speeds),
             f"{median(theirs.speeds):,.0f} ({threads})",
             ratio(ours.speeds, theirs.speeds),
-            len(ours.speeds),
-            f"{median(compiled.speeds):,.0f} ({compiled.first_turn - ours.first_turn:.0f} s)" if compiled else "",
-            median(results["floor"].speeds),
+            ratio(compiled.speeds, theirs.speeds) if compiled else "",
+            ratio(results["floor"].speeds, theirs.speeds).split()[0],
             ours.memory,
+            compiled.memory if compiled else "",
             theirs.memory,
         )
+
+
+def wait(args: argparse.Namespace) -> None:
+    """HalfCheetah with its preset. The short runs show the wait alone."""
+
+    def seconds(flags: str) -> float:
+        start = time.perf_counter()
+        train("ppo", f"--env-id HalfCheetah-v5 {flags}".split())
+        return time.perf_counter() - start
+
+    print_header("Seconds from launch to exit", "Without", "`--compile`, empty cache", "`--compile`, again")
+    for title, flags in ("4,000 steps", "--total-timesteps 4000 --eval-episodes 0"), ("1M steps", ""):
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TMPDIR=cache):
+            os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch then keeps all of its cache in TMPDIR
+            plain, cold = seconds(flags), seconds(f"{flags} --compile")
+            print_row(title, plain, cold, seconds(f"{flags} --compile") if flags else "")
+
+
+def gpu(args: argparse.Namespace) -> None:
+    """For `make gpu`. On a CPU it takes long, so it runs only when named."""
+    print_header("Work", "Steps/s", "With `--compile`")
+    rows = {WORKLOADS["pong"].title: WORKLOADS["pong"].flags(), "PointMass, 4,096 x 24, 5 x 4": POINT_MASS.split()}
+    for title, flags in rows.items():
+        results = contest(both_ways(["ppo", *flags], args), args.seconds)
+        print_row(title, *(median(each.speeds) for each in results.values()))
 
 
 def commit(args: argparse.Namespace) -> None:
@@ -80,16 +112,16 @@ def commit(args: argparse.Namespace) -> None:
 
 def sbx(args: argparse.Namespace) -> None:
     """JAX compiles in the first turn, which is not counted."""
-    print_header("Work", "Steps/s", "SBX (cores)", "Ratio (quartiles)", "MiB", "SBX MiB")
+    print_header("Work", "Steps/s", "SBX (cores)", "Ratio (quartiles)", "With `--compile`", "SBX MiB")
     for name in (name for name in args.rows if name in ("cartpole", "wide", "cheetah")):
         work, counts = WORKLOADS[name], sorted({1, CORES})
         commands: dict[str, Sequence[object]] = {str(count): [SBX, name, count] for count in counts}
-        commands["ours"] = [INSTRUMENTED, "turns", work.script, *work.flags(), "--total-timesteps", 1e9]
-        results = contest(commands, args.seconds)
+        results = contest(commands | both_ways([work.script, *work.flags()], args), args.seconds)
         cores = max(counts, key=lambda count: median(results[str(count)].speeds))
         ours, theirs = results["ours"], results[str(cores)]
         cells = median(ours.speeds), f"{median(theirs.speeds):,.0f} ({cores})", ratio(ours.speeds, theirs.speeds)
-        print_row(work.title, *cells, ours.memory, theirs.memory)
+        compiled = ratio(results["compiled"].speeds, theirs.speeds) if args.compile else ""
+        print_row(work.title, *cells, compiled, theirs.memory)
 
 
 def solve(args: argparse.Namespace) -> None:
@@ -152,8 +184,7 @@ def scaling(args: argparse.Namespace) -> None:
 
 def simulator(args: argparse.Namespace) -> None:
     """examples/point_mass.py with the robot preset, for a few rollouts, with episodes as short as one of them."""
-    flags = "--env-id examples.point_mass:PointMass-v0 --preset robot --critic-obs wind --log-info terms"
-    flags += ' --env-kwargs {"max_episode_steps":24}'
+    flags = POINT_MASS + ' --env-kwargs {"max_episode_steps":24}'
     print_header("Environments", "Layers", "Steps/s", "Logging's share", "MiB")
     for (count, rollouts), layers in itertools.product([(4096, 5), (40_960, 2)], ["512 256 128", "64 64"]):
         size = f"--num-envs {count} --total-timesteps {24 * rollouts * count} --mlp-layers {layers} --eval-episodes 0"
@@ -162,10 +193,10 @@ def simulator(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    functions = peers, commit, sbx, solve, overhead, ranks, stragglers, scaling, simulator
+    functions = peers, wait, commit, sbx, solve, overhead, ranks, stragglers, scaling, simulator, gpu
     tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all")
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all but gpu")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=45, help="for each row that takes turns; default: 45")
     parser.add_argument("--commit", default="HEAD", help="the scripts that `commit` compares with; default: HEAD")
@@ -174,7 +205,7 @@ def main() -> None:
     if unknown := set(args.tables) - tables.keys():
         parser.error(f"there is no table {unknown.pop()}")
     print_machine()
-    for name in args.tables or tables:
+    for name in args.tables or list(tables)[:-1]:
         tables[name](args)
 
 

@@ -21,7 +21,7 @@ class Clock:
     def tick(self, step: int) -> None:
         seconds = time.perf_counter() - self.start
         if seconds >= TURN_SECONDS:
-            print(json.dumps({"sps": (step - self.step) / seconds, "seconds": seconds}), flush=True)
+            print(json.dumps({"sps": (step - self.step) / seconds}), flush=True)
             if not sys.stdin.readline():
                 os._exit(0)
             self.step, self.start = step, time.perf_counter()
@@ -30,7 +30,7 @@ class Clock:
 class Contestant:
     def __init__(self, process: Process) -> None:
         self.process, self.speeds, self.memory = process, list[float](), 0.0
-        self.first_turn = process.read()["seconds"]  # warming up and compiling; not among the speeds
+        process.read()  # the first turn warms up and compiles
 
     def take_turn(self) -> None:
         self.process.nudge()
