@@ -1353,11 +1353,22 @@ class TracedAdam:
 def register_lstm() -> None:
     """As operators that the compiler calls but does not look into, where it would unroll the loop over time."""
 
-    def gradients(grad: Tensor, starts: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    def record(starts: Tensor, inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         with torch._C._ForceDispatchKeyGuard(*usual_keys), torch.enable_grad():  # an operator runs below autograd
             inputs = [x.detach().requires_grad_() for x in inputs]
-            grads = torch.autograd.grad(fused_lstm(starts, inputs), inputs, grad)
-        return [x.clone(memory_format=torch.contiguous_format) for x in grads]
+            return fused_lstm(starts, inputs), inputs
+
+    def outputs(starts: Tensor, inputs: list[Tensor]) -> Tensor:
+        recorded = record(starts, inputs)
+        if starts.is_cpu:  # a CUDA graph may keep no tensor aside, so there `gradients` records again
+            tapes[inputs[-1].data_ptr()] = [x.data_ptr() for x in (starts, *inputs)], recorded
+        return recorded[0].detach()
+
+    def gradients(grad: Tensor, starts: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        addresses, recorded = tapes.pop(inputs[-1].data_ptr(), (None, None))
+        if addresses != [x.data_ptr() for x in (starts, *inputs)]:
+            recorded = record(starts, inputs)
+        return [x.clone(memory_format=torch.contiguous_format) for x in torch.autograd.grad(*recorded, grad)]
 
     def keep(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0], *inputs[1])
@@ -1366,8 +1377,9 @@ def register_lstm() -> None:
         starts, *inputs = ctx.saved_tensors
         return None, backward(grad, starts, inputs)
 
+    tapes: dict[int, Any] = {}  # each LSTM's latest forward pass, with the addresses of its inputs
     usual_keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    forward = torch.library.custom_op("onefile_rl::lstm", fused_lstm, mutates_args=())
+    forward = torch.library.custom_op("onefile_rl::lstm", outputs, mutates_args=())
     backward = torch.library.custom_op("onefile_rl::lstm_gradients", gradients, mutates_args=())
     forward.register_fake(lambda starts, inputs: inputs[1].new_empty(*starts.shape, inputs[1].shape[-1]))
     backward.register_fake(lambda grad, starts, inputs: [x.new_empty(x.shape) for x in inputs])
