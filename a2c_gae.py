@@ -1105,7 +1105,7 @@ class TracedAdam:
 
     def refreshed(self) -> TracedAdam:
         """With today's settings. The rates are tensors, so that a new one needs no new graph."""
-        self.param_groups = []
+        self.param_groups: list[Mapping[str, Any]] = []
         for index, group in enumerate(self.optimizer.param_groups):
             states = [self.optimizer.state[p] or self.first_state(p) for p in group["params"]]
             if index not in self.rates:
@@ -1160,10 +1160,11 @@ def register_lstm() -> None:
         return recorded[0].detach()
 
     def gradients(grad: Tensor, starts: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-        addresses, recorded = tapes.pop(inputs[-1].data_ptr(), (None, None))
+        addresses, recorded = tapes.pop(inputs[-1].data_ptr(), ([], ()))
         if addresses != [x.data_ptr() for x in (starts, *inputs)]:
             recorded = record(starts, inputs)
-        return [x.clone(memory_format=torch.contiguous_format) for x in torch.autograd.grad(*recorded, grad)]
+        grads = torch.autograd.grad(recorded[0], recorded[1], grad)
+        return [x.clone(memory_format=torch.contiguous_format) for x in grads]
 
     def keep(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0], *inputs[1])

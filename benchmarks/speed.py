@@ -71,17 +71,15 @@ def peers(args: argparse.Namespace) -> None:
 def wait(args: argparse.Namespace) -> None:
     """HalfCheetah with its preset. The short runs show the wait alone."""
 
-    def seconds(flags: str) -> float:
-        start = time.perf_counter()
-        train("ppo", f"--env-id HalfCheetah-v5 {flags}".split())
-        return time.perf_counter() - start
+    def cell(flags: str) -> str:
+        start, score = time.perf_counter(), train("ppo", f"--env-id HalfCheetah-v5 {flags}".split())["train_return"]
+        return f"{time.perf_counter() - start:.0f}" + (f" (return {score:,.0f})" if score else "")
 
     print_header("Seconds from launch to exit", "Without", "`--compile`, empty cache", "`--compile`, again")
     for title, flags in ("4,000 steps", "--total-timesteps 4000 --eval-episodes 0"), ("1M steps", ""):
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TMPDIR=cache):
             os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch then keeps all of its cache in TMPDIR
-            plain, cold = seconds(flags), seconds(f"{flags} --compile")
-            print_row(title, plain, cold, seconds(f"{flags} --compile") if flags else "")
+            print_row(title, cell(flags), cell(f"{flags} --compile"), cell(f"{flags} --compile") if flags else "")
 
 
 def gpu(args: argparse.Namespace) -> None:

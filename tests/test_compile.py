@@ -111,7 +111,8 @@ def test_two_ranks():
 @pytest.mark.parametrize("title", PATCHES)
 def test_each_recipe(title):
     flags = "--env-id Pendulum-v1 --ent-coef 0.1", "--lstm-size 4" * ("GRU" in title)
-    assert 2 <= len(compare(patched(title), *flags)) <= 2 + ("schedule" in title)
+    # One more graph for a number that changes, and for the first compiled action that returns to a memory.
+    assert 2 <= len(compare(patched(title), *flags)) <= 2 + ("schedule" in title or "GRU" in title)
 
 
 ADAM = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)"

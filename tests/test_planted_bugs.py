@@ -60,8 +60,8 @@ BUGS = {
         "memory resets",
     ),
     "memory not carried": (
-        'step["features"], state = agent',
-        'step["features"], _ = agent',
+        "choice, state = compiled",
+        "choice, _ = compiled",
         "recalls",
         "state carried",
     ),
