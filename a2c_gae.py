@@ -1025,11 +1025,13 @@ class Compiled:
 
     def __init__(self, run: Run, function: Callable) -> None:
         self.run, self.function, self.calls, self.has_failed = run, function, 0, False
+        self.name = getattr(function, "__name__", function)
         self.on_gpu = device_of(run.checkpoint.agent).type == "cuda"
         # torch files its graphs under the code and its name, so each function of each run needs its own.
         self.code = call.__code__.replace(co_name=f"call_{secrets.token_hex(4)}")
         self.traced = torch.compile(FunctionType(self.code, globals()), fullgraph=True, backend=self.build)
         self.shortcuts, self.stand_in = list[tuple[Callable, Callable]](), lru_cache(8)(TracedAdam)
+        self.places: dict[Tensor, Tensor] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         self.calls += 1
@@ -1037,11 +1039,15 @@ class Compiled:
             try:
                 given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
                 return self.run_on_gpu(given) if self.on_gpu else self.run_on_cpu(given)
-            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-                self.has_failed, name = True, getattr(self.function, "__name__", self.function)
-                reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-                self.run.warn([f"--compile cannot capture {name}, which runs as without the flag: {reason}"])
+            except torch._dynamo.exc.FailOnRecompileLimitHit:
+                self.give_up("a Python number or a shape keeps changing; hold a number in a buffer of the agent")
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.give_up(str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
         return self.function(*arguments)
+
+    def give_up(self, reason: str) -> None:
+        self.has_failed = True
+        self.run.warn([f"--compile cannot capture {self.name}, which runs as without the flag: {reason}"])
 
     def run_on_cpu(self, arguments: list[Any]) -> Any:
         """torch.compile's own way in takes longer than acting does, so go straight to its guards and its code."""
@@ -1055,16 +1061,24 @@ class Compiled:
         return result
 
     def run_on_gpu(self, arguments: list[Any]) -> Any:
-        """The next replay of any CUDA graph overwrites this one's results, the gradients too."""
+        """A CUDA graph adds only to gradients that stay in place, and any next replay overwrites its results."""
+        parameters = list(self.run.checkpoint.agent.parameters()) if torch.is_grad_enabled() else []
+        for p in [] if any(isinstance(x, TracedAdam) for x in arguments) else parameters:
+            p.grad = None if p.grad is None else self.place_for(p).copy_(p.grad)
         torch.compiler.cudagraph_mark_step_begin()
         result = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, self.run_traced(arguments))
-        for parameter in self.run.checkpoint.agent.parameters() if torch.is_grad_enabled() else []:
-            parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        for p in parameters:
+            p.grad = None if p.grad is None else p.grad.clone()
         return result
+
+    def place_for(self, p: Tensor) -> Tensor:
+        if p not in self.places:
+            torch._dynamo.mark_static_address(self.places.setdefault(p, torch.empty_like(p)))
+        return self.places[p]
 
     def run_traced(self, arguments: list[Any]) -> Any:
         settings = dict(trace_autograd_ops=True, skip_nnmodule_hook_guards=False, record_runtime_overhead=False)
-        with torch._dynamo.config.patch(settings):
+        with torch._dynamo.config.patch(settings | {"trace_numpy": False}):  # it would draw NumPy's noise from torch
             return self.traced(self.function, arguments)
 
     def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
@@ -1074,12 +1088,13 @@ class Compiled:
             if isinstance(x, Tensor) and (x._backward_hooks or x._post_accumulate_grad_hooks):
                 raise NotImplementedError("a parameter has a hook, which the graph would leave out")
         for node in graph.graph.find_nodes(op="call_function", target=nn.functional.linear):
-            x, weight = (each.meta["example_value"] for each in node.args[:2])
-            if x.is_cpu and not torch.is_grad_enabled() and x.numel() * len(weight) <= 2**16:
+            x, y = node.all_input_nodes[0].meta["example_value"], node.meta["example_value"]
+            is_acting = x.is_cpu and y.dtype == torch.float32 and not torch.is_grad_enabled()  # and not in autocast
+            if is_acting and x.numel() * y.shape[-1] <= 2**16:
                 node.target = small_linear
         graph.recompile()
         if self.run.logs:
-            say(f"Compiling {getattr(self.function, '__name__', self.function)}")
+            say(f"Compiling {self.name}")
         options = {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True, "compile_threads": 1}
         options |= {"cpp.use_decompose_tanh": True, "size_asserts": False}
         options |= {"fallback_random": True}  # the noise that the run would draw without the flag
@@ -1107,13 +1122,14 @@ class TracedAdam:
         """With today's settings. The rates are tensors, so that a new one needs no new graph."""
         self.param_groups: list[Mapping[str, Any]] = []
         for index, group in enumerate(self.optimizer.param_groups):
-            states = [self.optimizer.state[p] or self.first_state(p) for p in group["params"]]
+            params = [p for p in group["params"] if p.requires_grad]  # given a frozen one, torch mixes up the gradients
+            states = [self.optimizer.state[p] or self.first_state(p) for p in params]
             if index not in self.rates:
                 self.rates[index] = group["params"][0].new_zeros(())
-                for x in self.rates[index], *(x for state in states for x in state.values()):
-                    torch._dynamo.mark_static_address(x)  # or CUDA graphs would work on copies
             rate = self.rates[index].fill_(group["lr"])
-            self.param_groups.append(MappingProxyType(group | {"lr": rate, "states": states}))
+            for x in [] if rate.is_cpu else [rate, *(x for state in states for x in state.values())]:
+                torch._dynamo.mark_static_address(x)  # or a CUDA graph may not change it
+            self.param_groups.append(MappingProxyType(group | {"params": params, "lr": rate, "states": states}))
         return self
 
     def first_state(self, p: Tensor) -> dict[str, Tensor]:
@@ -2540,7 +2556,7 @@ class Run:
         self.may_suggest, done = False, max(1, self.global_step - self.first_step)
         to_come = self.spent["time/update"] / done * (self.args.total_timesteps - self.global_step)
         if to_come > 180 and self.spent["time/update"] > self.spent["time/rollout"] / 4:
-            say(f"Note: {to_come / 60:,.0f} minutes of updates are to come; --compile would about halve them.")
+            say(f"Note: {to_come / 60:,.0f} minutes of updates are to come; --compile can about halve them.")
 
     def advance(self, global_step: int, episodes: Episodes) -> None:
         progress, now = self.progress, time.perf_counter()

@@ -52,12 +52,12 @@ class Constant(Probe):
 
 
 class Chain(Probe):
-    """A, B, end, with a reward of 1 for the last step."""
+    """A, B, end, with a reward of 1 for the last step. The end looks like A, so learning from it spoils A's value."""
 
     observation_space = spaces.Discrete(3)
 
     def observe(self):
-        return self.t
+        return self.t % 2
 
     def outcome(self, action):
         return self.t == 2, self.t == 2

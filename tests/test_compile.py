@@ -125,6 +125,7 @@ CAPTURED = {
         (OPTIMIZER, f"    optimizer.add_param_group(dict(params=agent.critic.parameters(), lr=0.0))\n{OPTIMIZER}"),
     ],
     "after-the-step": [(STEP, f"{STEP}    agent.value_layer.weight.detach().clamp_(-0.1, 0.1)\n")],
+    "a-frozen-layer": [(AGENT, f"{AGENT}    agent.actor.requires_grad_(False)\n")],
     "a-change-within-a-rollout": [
         (ACT, f"            agent.shift = torch.randn(2) * 3\n{ACT}"),
         ("self.policy_layer(self.actor(features))", "self.policy_layer(self.actor(features)) + self.shift.clone()"),
@@ -138,6 +139,7 @@ UNCAPTURED = {
         (STEP, "    agent.own.step()\n"),
     ],
     "a-rate-set-inside": [(STEP, f'    optimizer.param_groups[0]["lr"] = 1e-2\n{STEP}')],
+    "numpy-noise": [(LOSS, f"{LOSS}    entropy = entropy * torch.from_numpy(np.random.randn(1))\n")],
     "a-hook": [(AGENT, f"{AGENT}    agent.value_layer.weight.register_hook(torch.neg)\n")],
     "a-long-loop": [(LOSS, f"{LOSS}    for _ in range(40):\n        value = value - agent.value_layer.bias / 40\n")],
 }
@@ -148,6 +150,13 @@ def test_an_edit_is_captured_or_runs_as_it_is_with_one_notice(edit):
     script = edited(*(CAPTURED | UNCAPTURED)[edit])
     graphs = compare(script, prepare=trace_only, uncaptured=("gradient_step",) * (edit in UNCAPTURED))
     assert graphs == ["act"] + ["gradient_step"] * (edit in CAPTURED)
+
+
+@pytest.mark.exhaustive
+def test_a_number_that_needs_a_graph_for_each_value_is_given_up():
+    script = edited(("optimizer, batch, args)\n  ", "optimizer, batch, replace(args, clip_coef=remaining / 50))\n  "))
+    graphs = compare(script, "--total-timesteps 400", prepare=trace_only, uncaptured=("gradient_step",))
+    assert graphs.count("gradient_step") == 8
 
 
 @plumbing
@@ -169,7 +178,7 @@ def test_a_long_eager_run_suggests_it_once(flags, count, monkeypatch, capsys):
     monkeypatch.setattr(PPO.module, "SUGGEST_AFTER", 0.02)
     with pytest.raises(KeyboardInterrupt):
         PPO.module.train(PPO.args(flags))
-    assert capsys.readouterr().out.count("--compile would") == count
+    assert capsys.readouterr().out.count("--compile can") == count
 
 
 @pytest.mark.scripts("ppo")
@@ -218,5 +227,6 @@ def fail_without_cuda_graphs():
 
 @pytest.mark.scripts("ppg")
 def test_the_way_in_for_a_gpu_keeps_results_and_gradients(script):
-    Path("my_ppg.py").write_text(script.path.read_text().replace('.type == "cuda"', '.type == "cpu"'))
+    source = script.path.read_text().replace('.type == "cuda"', '.type == "cpu"')
+    Path("my_ppg.py").write_text(source.replace(AGENT, f"{AGENT}    agent.actor[0].requires_grad_(False)\n"))
     assert "backpropagate" in compare(Script("my_ppg.py"), "--n-aux-grad-accum 2", prepare=trace_only)

@@ -52,7 +52,8 @@ BUGS = {
         "counted",
         "reset steps counted",
     ),
-    "memory not cleared": ("keep = ~start.unsqueeze(-1)", "keep = 1", "cleared", "memory cleared"),
+    "memory not cleared": ('step["start"], state)', 'step["start"] & False, state)', "cleared", "memory cleared"),
+    "memory not cleared in acting": ("keep = ~start.unsqueeze(-1)", "keep = 1", "replay", "memory resets"),
     "memory not cleared in replay": (
         "self.cell, xs, starts,",
         "self.cell, xs, starts & False,",
@@ -147,7 +148,7 @@ def test_every_bug_still_has_its_place(tmp_path):
 @pytest.mark.exhaustive
 def test_a_copy_with_other_names_passes(tmp_path):
     source = (ROOT / "ppo.py").read_text()
-    source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|collect|Run|train)\b", r"my_\1", source)
+    source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|collect|Run|train)\b(?!=)", r"my_\1", source)
     (tmp_path / "my copy.py").write_text(source)
     result = run_probes(tmp_path / "my copy.py")
     assert result.returncode == 0 and "19 passed" in result.stdout, result.stdout
