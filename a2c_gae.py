@@ -290,7 +290,7 @@ class Gaussian(NamedTuple):
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
-        return -(0.5 * z * z + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
+        return -0.5 * math.log(2 * math.pi) * z.shape[-1] - self.log_std.addcmul(z, z, value=0.5).sum(-1)
 
     def entropy(self) -> Tensor:
         return (0.5 + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1).expand(self.mean.shape[:-1])
@@ -969,7 +969,8 @@ class Normalizer(Statistics):
     """Standardises the last axis, and clips it. It starts as the identity."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.std).clamp_(-10, 10).float()
+        buffers: Any = self._buffers  # `self.mean` takes as long to find as to subtract
+        return (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
 
 
 @torch.no_grad()
@@ -1438,6 +1439,11 @@ def is_near(name: str, keys: tuple[str, ...]) -> bool:
     return is_within(name, keys) or any(is_within(key, (name,)) for key in keys)
 
 
+@lru_cache(256)
+def any_is_near(names: tuple, keys: tuple[str, ...]) -> bool:
+    return any(is_near(str(name), keys) for name in names)
+
+
 def as_number(x: Any) -> float:
     """An entry of `info`, or NaN if it is not one number."""
     with suppress(TypeError, ValueError, RuntimeError):
@@ -1483,6 +1489,7 @@ class Part:
         self.key, self.path, self.space, self.is_box = key, path, space, isinstance(space, Box)
         self.arrays, self.is_privileged = arrays, bool(path) and str(path[0]) in args.critic_obs
         shape = self.given_shape = space.shape
+        self.is_whole = not path and arrays.device is None
         row = image_row_axis(space, args) if self.is_box else None
         self.is_image, self.is_picture = row is not None, False
         self.shape: tuple[int, ...] = (math.prod(shape),)
@@ -1508,6 +1515,9 @@ class Part:
 
     def find(self, obs: Any, batch: tuple[int, ...] = (), is_list: bool = False) -> Array:
         """This part of one observation, or of a batch or list of them, if its shape and type fit the space."""
+        is_usual = self.is_whole and type(obs) is np.ndarray and obs.dtype == self.space.dtype
+        if is_usual and obs.shape == batch + self.given_shape:
+            return obs
         try:
             for key in self.path:
                 obs = list(map(operator.itemgetter(key), obs)) if is_list else obs[key]
@@ -1678,6 +1688,7 @@ class ActionPart:
         if not args.old_spaces:  # with one bound, -1 to 1 lies around 0 if it can, and else against that bound
             centre = np.where(bounded, centre, np.clip(0, low + 1, high - 1))
         self.low, self.high, self.centre, self.radius = (arrays.copy(x, float) for x in (low, high, centre, radius))
+        self.is_unit = dtype == np.float32 and bool(((low == -1) & (high == 1)).all())
         self.exact_bounds = arrays.copy(space.low, dtype), arrays.copy(space.high, dtype)  # a float rounds huge ones
 
     def to_env(self, action: Array) -> Array:
@@ -1686,6 +1697,8 @@ class ActionPart:
         x = action.reshape(self.shape)
         if not self.is_box:
             return arrays.copy(xp.asarray(x, dtype=xp.int64) + self.start, dtype)
+        if self.is_unit and x.dtype == xp.float32:  # the usual case, in two calls for five
+            return xp.fmin(xp.fmax(x, self.exact_bounds[0]), self.exact_bounds[1])
         x = xp.fmin(xp.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
         return arrays.copy(x, dtype) if dtype.kind == "f" else arrays.copy(x.round(), dtype).clip(*self.exact_bounds)
 
@@ -1810,7 +1823,8 @@ class Guarded(gym.Wrapper):
             raise EnvError(f"the environment's {method} must return {length} things, from observation to info")
         for part in self.parts:
             part.find(result[0])
-        return *result[:-1], {name: as_number(x) for name, x, _ in info_entries(result[-1], self.keys)}
+        entries = info_entries(result[-1], self.keys) if any_is_near(tuple(result[-1]), self.keys) else ()
+        return *result[:-1], {name: as_number(x) for name, x, _ in entries}
 
     def mask_entry(self, obs: Any, info: dict[str, Any], is_final: bool = False) -> dict[str, Any]:
         """Wherever the mask is, it goes on in `info`, in one form. Without the flag, only word of it does."""
