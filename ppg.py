@@ -2037,8 +2037,10 @@ class Guarded(gym.Wrapper):
         source = find_mask(self.env, obs, info)
         if not self.masks:
             return {"action_mask": True} if source else {}
-        legal = self.masks.exists if is_final else self.masks.join(take_mask(source))
-        return {"action_mask": legal[self.masks.exists]}
+        mask = np.ones(self.masks.size) if is_final else take_mask(source)
+        if not (type(mask) is np.ndarray and mask.shape == (self.masks.size,) and mask.dtype.kind in "biuf"):
+            mask = self.masks.join(mask)[self.masks.exists]  # slow, so the usual form waits for the batch's one call
+        return {"action_mask": mask.astype(np.float32)}
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.checked(result := call_env(partial(self.env.reset, **options)), "reset", 2)
@@ -2046,7 +2048,7 @@ class Guarded(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.checked(result := call_env(self.env.step, action), "step", 5)
-        if not isinstance(reward, float):
+        if not isinstance(reward, float) and type(reward) is not int:
             reward = one_each("reward", reward, float, 1).item()
         if not isinstance(terminated, bool) or not isinstance(truncated, bool):
             terminated = one_each("terminated", terminated, bool, 1).item()
