@@ -7,8 +7,8 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import jobs
 import pytest
-import sweep
 import torch
 from harness import Folder, plumbing, refused, wait_until
 
@@ -40,20 +40,20 @@ def contain(script, monkeypatch, membership, files):
         Path(name).write_text(text + "\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     monkeypatch.setattr(script.module, "container_limit", partial(script.module.container_limit, root=Path()))
-    monkeypatch.setattr(sweep, "CGROUP", Path("sys/fs/cgroup"))
+    monkeypatch.setattr(jobs, "CGROUP", Path("sys/fs/cgroup"))
 
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_a_container_of_two_cores_and_4_gib(script, monkeypatch, name):
     contain(script, monkeypatch, *GROUPS[name])
-    assert script.module.thread_share(script.module.Args()) == 2 and ("parent" in name or sweep.count_cores() == 2)
+    assert script.module.thread_share(script.module.Args()) == 2 and ("parent" in name or jobs.count_cores() == 2)
     with pytest.raises(script.module.UsageError, match="^5 GiB of buffers do not fit"):
         script.module.train(script.args("--num-envs 40000 --num-steps 1000"))
 
 
 def test_a_container_without_limits(script, monkeypatch):
     contain(script, monkeypatch, "1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"})
-    assert script.module.thread_share(script.module.Args()) == sweep.count_cores() == 64
+    assert script.module.thread_share(script.module.Args()) == jobs.count_cores() == 64
 
 
 @pytest.mark.parametrize(("variable", "flag", "threads"), [("1", "", 1), ("1", "--num-threads 2", 2), ("", "", 3)])

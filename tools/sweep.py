@@ -7,74 +7,19 @@ continues the runs that are unfinished.
 """
 
 import argparse
-import hashlib
 import itertools
 import json
-import math
 import os
-import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
+from jobs import Job, as_flags, count_cores, flag_names, folder_name
 from tqdm import tqdm
-
-CGROUP = Path("/sys/fs/cgroup")
-
-
-@dataclass
-class Job:
-    folder: Path
-    command: list[str]
-
-    @property
-    def log(self) -> Path:
-        return self.folder.with_name(self.folder.name + ".log")
-
-    @property
-    def receipt(self) -> Path:
-        """Holds the flags with which the run last succeeded. With any others, the script decides what to do."""
-        return self.folder / "sweep.json"
-
-    def flags(self) -> str:
-        return json.dumps(self.command[2:-2])  # without Python, the script and the folder, which may all move
-
-    def is_finished(self) -> bool:
-        has_files = self.receipt.exists() and (self.folder / "summary.json").exists()
-        return has_files and self.receipt.read_text() == self.flags()
-
-    def is_from_another_script(self) -> bool:
-        stored = [path.read_bytes() for path in self.folder.glob("*.py")]
-        return bool(stored) and Path(self.command[1]).read_bytes() not in stored
-
-    def dropped_flags(self) -> set[str]:
-        """Those of the run's last command that this one lacks. The script would silently keep their values."""
-        try:
-            return flag_names(json.loads((self.folder / "config.json").read_text())["command"]) - flag_names(
-                self.command
-            )
-        except (OSError, ValueError, KeyError):
-            return set()
-
-    def start(self, gpu: str | None, at_once: int) -> subprocess.Popen:
-        environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
-        environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        with self.log.open("a") as log:
-            print(f"$ {shlex.join(self.command)}", file=log, flush=True)
-            # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
-            return subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
-            )
-
-
-def flag_names(command: list[str]) -> set[str]:
-    return {re.sub(r"^--(no-)?|=.*", "", word.replace("_", "-")) for word in command if word.startswith("--")}
 
 
 def grid_axis(text: str) -> tuple[str, list[str]]:
@@ -91,18 +36,6 @@ def grid_axis(text: str) -> tuple[str, list[str]]:
     return name, list(dict.fromkeys(values))
 
 
-def as_flags(name: str, value: str) -> list[str]:
-    words = value.split() if name in ("mlp-layers", "critic-obs", "log-info") else [value]
-    return {"true": [f"--{name}"], "false": [f"--no-{name}"]}.get(value.lower(), [f"--{name}", *words])
-
-
-def folder_name(settings: dict[str, str]) -> str:
-    """Readable where it can be, and different for different settings always."""
-    text = ",".join(f"{name}={value}" for name, value in sorted(settings.items()))
-    name = re.sub(r"[^A-Za-z0-9.,=+-]", "_", text)[:150]
-    return name if name == text else f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-
-
 def make_jobs(args: argparse.Namespace) -> list[Job]:
     axes = {"seed": [str(seed) for seed in dict.fromkeys(args.seeds)], **dict(args.grid)}  # each seed's runs in turn
     jobs = []
@@ -112,15 +45,6 @@ def make_jobs(args: argparse.Namespace) -> list[Job]:
         folder = args.out / folder_name(settings)
         jobs.append(Job(folder, [sys.executable, *args.command, *flags, "--run-dir", str(folder)]))
     return jobs
-
-
-def count_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:  # a container's limit
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return cores
 
 
 def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
