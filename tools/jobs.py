@@ -1,6 +1,7 @@
 """One run of a script, as a command and a folder, for the tools that start many."""
 
 import hashlib
+import importlib.util
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
+SCRIPTS = "ppo", "ppg", "a2c_gae", "ppo_multigpu"
 
 
 @dataclass
@@ -57,6 +59,16 @@ class Job:
             return subprocess.Popen(
                 self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )
+
+
+def find_script(name: str) -> str:
+    """The installed file for `ppo`, `ppo.py` and the like, unless that is a file here. Other names stay as they are."""
+    if os.path.isfile(name) or (module := name.removesuffix(".py")) not in SCRIPTS:
+        return name
+    if os.path.isfile(f"{module}.py"):  # it may be an edited copy, which the installed one must not hide
+        return f"{module}.py"
+    spec = importlib.util.find_spec(module)
+    return spec.origin if spec and spec.origin else name
 
 
 def flag_names(command: list[str]) -> set[str]:
