@@ -1,0 +1,183 @@
+"""The runs of a tuner's trials: each is a process of the user's script, and is judged by its run folder."""
+
+import csv
+import ctypes
+import itertools
+import json
+import math
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from jobs import folder_name
+
+QUARTERS = 4  # a run is looked at after each of these parts of its budget
+
+
+class Refused(Exception):
+    """The search cannot go on as it was asked for. The message names the cause and the remedy."""
+
+
+class Stopped(Exception):
+    """A signal has come, whose number is the argument."""
+
+
+class Task(NamedTuple):
+    env_id: str | None = None  # None: as the script's flags say
+    low: float = 0
+    high: float = 1
+
+    def normalize(self, score: float) -> float:
+        return (score - self.low) / (self.high - self.low)
+
+
+def flag_words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{name}" if value else f"--no-{name}"]
+    values = value if isinstance(value, list) else [value]
+    return [f"--{name}", *(json.dumps(x) if isinstance(x, dict) else str(x) for x in values)]
+
+
+class Run:
+    """One setting on one task and seed. Once it is over, it has a `score` or a `failure`."""
+
+    def __init__(self, args: Namespace, parent: Path, flags: dict[str, Any], task: Task, seed: int) -> None:
+        own = ({"env-id": task.env_id} if task.env_id else {}) | {"seed": str(seed)}
+        words = [word for name, value in (flags | own).items() for word in flag_words(name, value)]
+        self.task, self.seed, self.command = task, seed, [sys.executable, *args.command, *words]
+        self.folder = parent / folder_name(own)
+        self.log = parent / f"{self.folder.name}.log"
+        self.result = self.folder / ("eval.json" if args.score == "eval" else "summary.json")
+        self.process: subprocess.Popen | None = None
+        self.score: float | None = None
+        self.failure: str | None = None
+        if self.result.exists():
+            self.read_result()
+
+    @property
+    def is_over(self) -> bool:
+        return self.score is not None or self.failure is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.process or self.is_over)
+
+    def read_result(self) -> None:
+        try:
+            result = json.loads(self.result.read_text())
+            score = fmean(result["returns"]) if self.result.name == "eval.json" else result["train_return"]
+        except (OSError, ValueError, KeyError):
+            self.failure = f"it left no score in {self.result.name}"
+            return
+        if score is None:
+            self.failure = "no episode ended: raise --total-timesteps, or set max_episode_steps in --env-kwargs"
+        elif not math.isfinite(score):
+            self.failure = f"its return is {score}"
+        else:
+            self.score = self.task.normalize(score)
+
+    def score_after(self, quarter: int) -> float | None:
+        """The score as it stood then, whenever we ask. None if that is yet to come, and NaN if no episode had ended."""
+        if quarter == QUARTERS:
+            return self.score
+        with suppress(OSError, ValueError, LookupError):  # the run has yet to write its files, or any episode
+            budget = json.loads((self.folder / "config.json").read_text())["args"]["total_timesteps"]
+            step, path = budget * quarter / QUARTERS, self.folder / "episodes.csv"
+            if self.score is not None or last_step(path) > step:
+                with path.open() as file:
+                    rows = itertools.takewhile(lambda row: int(row["global_step"]) <= step, csv.DictReader(file))
+                    returns = [float(row["return"]) for row in deque(rows, maxlen=100)]
+                return self.task.normalize(fmean(returns)) if returns else math.nan
+        return None if self.score is None else math.nan
+
+    def last_lines(self, count: int) -> list[str]:
+        """Of its output, without the frame that tyro draws round an error."""
+        text = self.log.read_text(errors="replace") if self.log.exists() else ""
+        lines = [line.strip("│╭╮╰╯─ ") for line in text.splitlines() if not line.startswith("$ ")]
+        return [line for line in lines if line][-count:]
+
+
+def last_step(episodes: Path) -> int:
+    """That of the last whole row. Only the end is read, as this is asked often and the file may be huge."""
+    with episodes.open("rb") as file:
+        file.seek(max(0, episodes.stat().st_size - 1000))
+        return int(file.read().split(b"\n")[-2].split(b",")[0])
+
+
+def die_with_parent() -> None:
+    """A tuner that is killed cannot stop its runs, so the kernel does. They continue from their last checkpoints."""
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+class Pool:
+    """The runs in progress, one to a slot. A slot names its GPU, or is None."""
+
+    def __init__(self, slots: list[str | None], script: Path) -> None:
+        self.slots, self.script, self.source = slots, script, script.read_bytes()
+        self.running: dict[int, Run] = {}
+        self.signals: list[int] = []
+        for name in "SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP":
+            if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
+                signal.signal(getattr(signal, name), lambda number, frame: self.signals.append(number))
+
+    def fill(self, runs: Iterable[Run]) -> None:
+        """Start as many of them as are waiting and have room."""
+        free = [slot for slot in range(len(self.slots)) if slot not in self.running]
+        for slot, run in zip(free, (run for run in runs if run.is_waiting), strict=False):
+            if not self.script.exists() or self.script.read_bytes() != self.source:
+                raise Refused(f"{self.script} changed during the search: restore it from any run's folder to continue")
+            command = [*run.command, "--run-dir", str(run.folder)]
+            environment = os.environ | {"LOCAL_WORLD_SIZE": str(len(self.slots))}  # scripts divide the cores by this
+            environment |= {} if (gpu := self.slots[slot]) is None else {"CUDA_VISIBLE_DEVICES": gpu}
+            run.log.parent.mkdir(parents=True, exist_ok=True)
+            with run.log.open("a") as log:
+                print(f"$ {shlex.join(command)}", file=log, flush=True)
+                run.process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=environment,
+                    start_new_session=True,  # so that it gets Ctrl-C once: from us, and not from the terminal too
+                    preexec_fn=die_with_parent if sys.platform == "linux" else None,
+                )
+            self.running[slot] = run
+
+    def wait(self) -> None:
+        """Let a moment pass, and free the slots of the runs that have ended."""
+        time.sleep(0.05)
+        for slot, run in list(self.running.items()):
+            code = run.process.poll() if run.process else None
+            if code in (-signal.SIGTERM, 128 + signal.SIGTERM) and not self.signals:
+                self.signals.append(signal.SIGTERM)  # a shutdown may reach a run before us, and is not its fault
+            if code is None or self.signals:
+                continue
+            del self.running[slot]
+            if code == 0:
+                run.read_result()
+            else:
+                run.failure = f"exit code {code}"
+        if self.signals:
+            raise Stopped(self.signals[0])
+
+    def stop(self, runs: Iterable[Run]) -> None:
+        """Give them time to save, unless a second signal comes."""
+        processes, deadline = [run.process for run in runs if run.process], time.monotonic() + 30
+        for process in processes:
+            process.terminate()
+        while any(x.poll() is None for x in processes) and len(self.signals) < 2 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for process in processes:
+            process.kill()
+            process.wait()
+        self.running = {slot: run for slot, run in self.running.items() if run.process not in processes}
