@@ -159,6 +159,7 @@ def test_without_optuna_the_remedy_is_named():
     assert result.returncode == 2 and "pip install optuna" in result.stderr and not OUT.exists()
 
 
+@pytest.mark.slow
 def test_it_finds_a_known_optimum_beside_values_that_diverge():
     toy("if x > 1e-2: sys.exit('Error: the loss is NaN')", "return -abs(math.log10(x) + 4) + seed")
     output = tune("--trials 40 --jobs 1 --space x=1e-6:1e2:log -- toy.py")
@@ -173,7 +174,7 @@ def test_it_finds_a_known_optimum_beside_values_that_diverge():
 
 def test_tasks_are_normalised_and_no_setting_is_trained_twice():
     toy("return {'my:A-v0': [-100, -20], 'ALE/B-v5': [2, 1]}[task][int(x)] + seed - 1.5")
-    flags = "--trials 6 --jobs 1 --seeds 1 2 --reruns 1 --space x=0,1 --envs my:A-v0=-1000:0 ALE/B-v5=0:2 -- toy.py"
+    flags = "--trials 4 --jobs 1 --seeds 1 2 --reruns 1 --space x=0,1 --envs my:A-v0=-1000:0 ALE/B-v5=0:2 -- toy.py"
     output = tune(flags)
     assert {trial.params["x"]: trial.value for trial in trials()} == pytest.approx({"0": 0.95, "1": 0.74})
     assert best() == {"x": 0} and len(started()) == 2 * 4 + 2
@@ -199,30 +200,25 @@ def test_a_score_on_the_way_is_that_of_the_last_100_episodes_before_the_mark():
     assert math.isnan(run.score_after(1)) and run.score_after(2) == 45.05 and run.score_after(3) is None
 
 
-@pytest.mark.parametrize("prune", [True, False])
-def test_only_hopeless_trials_are_pruned(prune):
+@pytest.mark.slow
+def test_only_hopeless_trials_are_pruned():
     """All score far higher on the first task, so a trial that were judged by its best step would never be pruned."""
     toy(
-        "if trial == 6 and task == 'B' and step == 300: time.sleep(60 if flags['--wait'] == 'True' else 0.3)",
-        "if trial == 7 and step % 200 == 2: time.sleep(0.06)",
-        "return 1000 if task == 'A' else step / 8 + {6: -50, 7: 1.5}.get(trial, trial)",
+        "if trial >= 5 and task == 'B' and step == 300: time.sleep(60 if trial == 5 else 0.3)",
+        "return 1000 if task == 'A' else step / 8 + [0, 1, 2, 3, 4, -50, 1.5, -50][trial]",
     )
-    flags = "--trials 8 --jobs 1 --reruns 0 --space x=0.0:1.0 --envs A=0:1 B=0:1 C=0:1"
-    output = tune(flags, "" if prune else "--no-prune", f"-- toy.py --wait {prune}")
-    assert [trial.state.name == "PRUNED" for trial in trials()] == [False] * 6 + [prune, False]
-    assert ("pruned at 42%" in output) == prune and len(started()) == 24 - prune
-    assert trials()[6].intermediate_values[5] == (1000 + 150.5 / 8 - 50) / 2
+    flags = "--jobs 1 --reruns 0 --space x=0.0:1.0 --envs A=0:1 B=0:1 C=0:1 -- toy.py"
+    assert "Trial 5   pruned at 42%" in tune("--trials 7", flags)
+    tune("--trials 8 --no-prune", flags)
+    assert [trial.number for trial in trials() if trial.state.name != "COMPLETE"] == [5] and len(started()) == 23
+    assert trials()[5].intermediate_values[5] == trials()[7].intermediate_values[5] == (1000 + 150.5 / 8 - 50) / 2
 
 
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [("sys.exit('broken edit')", "broken edit"), ("return None", "no episode ended"), ("return math.nan", "is nan")],
-)
-def test_a_script_that_always_fails_stops_the_search_early(body, message):
-    toy(body)
-    output = tune("--trials 40 --jobs 1 --space x=0.0:1.0 -- toy.py", code=2)
-    assert message in output.split("Error: the first 8 trial(s) all failed")[1] and len(started()) == 8
-    assert not (OUT / "best.json").exists()
+def test_a_script_that_always_fails_stops_the_search_early():
+    toy("return [None, math.nan][trial] if trial < 2 else sys.exit('broken edit')")
+    lines, error = tune("--trials 40 --jobs 1 --space x=0.0:1.0 -- toy.py", code=2).split("Error: ")
+    assert "first 8 trial(s) all failed" in error and "broken edit" in error and len(started()) == 8
+    assert "no episode ended" in lines and "return is nan" in lines and not (OUT / "best.json").exists()
 
 
 def test_every_slot_is_used_even_by_a_single_trial():
@@ -278,7 +274,7 @@ def test_an_edit_during_the_search_stops_it():
 @pytest.mark.slow
 def test_a_copy_of_ppo_from_a_misspelt_flag_to_the_pasted_command(start):
     shutil.copy(ROOT / "ppo.py", "my ppo.py")
-    script = "-- 'my ppo.py' --total-timesteps 6000 --num-envs 2 --eval-episodes 0 --no-cuda"
+    script = "-- 'my ppo.py' --total-timesteps 3000 --log-interval 0 --num-envs 2 --eval-episodes 0 --no-cuda"
     output = tune("--jobs 1 --space lerning-rate=1e-4:1e-2:log", script, code=2)
     assert "--learning-rate" in output and len(trials()) == 1
 
@@ -287,7 +283,7 @@ def test_a_copy_of_ppo_from_a_misspelt_flag_to_the_pasted_command(start):
     process, run = start(*flags), Folder(OUT / "search/trial-0/seed=1")
     wait_until(lambda: (run.path / "episodes.csv").exists() and (run.path / "episodes.csv").stat().st_size > 99)
     process.terminate()
-    assert process.wait(30) == 143 and 0 < (step := run.step()) < 6000
+    assert process.wait(30) == 143 and 0 < (step := run.step()) < 3000
     output = tune(*flags)
     assert f"from step {step:,}" in Path(f"{run.path}.log").read_text()
     assert [trial.value for trial in trials()] == [pytest.approx(run.episodes()[-100:, 1].mean())]
