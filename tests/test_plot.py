@@ -1,9 +1,12 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import figures
+import groups
 import imageio.v2 as imageio
 import numpy as np
 import plot
@@ -11,27 +14,11 @@ import pytest
 from harness import ROOT, Script
 from hypothesis import given
 from hypothesis import strategies as st
+from made_runs import cells, main, make_run
 from run_folders import ReadError, read_episodes, read_runs
+from script_defaults import read_defaults
 
 CSV = "global_step,return,length,seconds\n900,-1.5,900,0.250\n2100,1234.125,1200,1.500\n"
-
-
-def make_run(name, returns, finished=True, **settings):
-    folder = Path("runs", name)
-    folder.mkdir(parents=True)
-    settings = dict(env_id="A-v0", exp_name="ppo", seed=name, run_dir=name, clip_coef=0.2) | settings
-    (folder / "config.json").write_text(json.dumps({"args": settings}))
-    rows = "".join(f"{10 * (i + 1)},{x},10,{30 * i}\n" for i, x in enumerate(returns))
-    half_a_row = "" if finished else "99"
-    (folder / "episodes.csv").write_text("global_step,return,length,seconds\n" + rows + half_a_row)
-    if finished:
-        (folder / "summary.json").write_text("{}")
-
-
-def main(monkeypatch, capsys, flags, code=0):
-    monkeypatch.setattr(sys, "argv", ["plot.py", *flags.split()])
-    assert plot.main() == code
-    return "".join(capsys.readouterr())
 
 
 def test_the_table_shows_every_run_as_what_it_is(monkeypatch, capsys):
@@ -64,8 +51,8 @@ def test_runs_from_before_a_flag_was_added_stay_in_their_group():
     make_run("a", [1])
     make_run("b", [1], **added)
     make_run("c", [1], **added | {"mask_actions": True})
-    groups = plot.group_runs(read_runs([Path("runs")]))
-    assert [(group.label, len(group.runs)) for group in groups] == [("ppo", 2), ("mask-actions=True", 1)]
+    found = plot.group_runs(read_runs([Path("runs")]))
+    assert [(group.label, len(group.runs)) for group in found] == [("ppo", 2), ("mask-actions=True", 1)]
 
 
 def test_runs_of_an_edited_script_are_not_averaged_in_silence(monkeypatch, capsys):
@@ -80,7 +67,7 @@ def test_runs_of_an_edited_script_are_not_averaged_in_silence(monkeypatch, capsy
 
 def test_curves_are_trailing_means():
     make_run("a", [0, 2, 4, 12])
-    xs, ys = plot.curve(read_runs([Path("runs")])[0], "global_step", 2)
+    xs, ys = figures.curve(read_runs([Path("runs")])[0], "global_step", 2)
     assert (xs.tolist(), ys.tolist()) == ([10, 20, 30, 40], [0, 1, 3, 8])
 
 
@@ -115,6 +102,9 @@ def test_bad_folders(monkeypatch, capsys):
         CSV.replace("\n", "\r").encode(),
         CSV.strip().encode(),
         CSV.replace(",", "\t").encode("utf-16"),
+        b"\xfe\xff" + CSV.replace("\n", "\r\n").encode("utf-16-be"),
+        ("結果\n" + CSV).encode("shift_jis"),
+        CSV.replace("-", "\N{MINUS SIGN}").encode(),
         ("sep=;\n" + CSV.replace(",", ";").replace(".", ",")).encode(),
         ("Résultats,,,\n\n" + CSV + ",,,\n").encode("cp1252"),
         b'"",Return,Global Step,seconds,length\n0,"-1.5",9.00E+02,0.25,900\n1,1234.125,2100.0,1.5,1200\n',
@@ -163,3 +153,77 @@ def test_a_raised_budget_is_kept_apart_and_missing_rows_are_named(monkeypatch, c
     rows = path.read_text().splitlines(True)
     path.write_text("".join(rows[:50] + rows[60:]))
     assert f"{path} has 182 of the run's 192 episodes" in main(monkeypatch, capsys, "runs --out plot.png", code=2)
+
+
+def test_a_flag_that_the_plot_has_never_heard_of_is_ignored_at_its_default():
+    old = (ROOT / "ppo.py").read_text()
+    new = old.replace("    seed: int = 1", "    novelty: tuple[int, ...] = (1, 2)\n    seed: int = 1")
+    make_run("a", [1], source=old)
+    make_run("b", [1], source=new, novelty=[1, 2])
+    make_run("c", [1], source=new, novelty=[3])
+    found = plot.group_runs(read_runs([Path("runs")]))
+    assert [(group.label, len(group.runs)) for group in found] == [("ppo", 2), ("novelty=[3]", 1)]
+
+
+@pytest.mark.parametrize("name", ["ppo-box", "ppg-detach", "a2c-lstm", "two-ranks"])
+@pytest.mark.parametrize("with_scripts", [True, False])
+def test_a_released_run_and_todays_are_one_group(name, with_scripts):
+    released = ROOT / "tests/data/format-1" / name
+    (script,) = released.glob("*.py")
+    flags = json.loads((released / "config.json").read_text())["args"]
+    source = (ROOT / script.name).read_text()
+    make_run("old", [1], source=script.read_text() * with_scripts, **{"clip_coef": 0.2} | flags)
+    stored = {name: x for name, x in read_defaults(source).items() if name != "eval_only"}
+    make_run("new", [1], source=source * with_scripts, **stored | flags)
+    for is_evaluation in False, True:
+        assert len(plot.group_runs(read_runs([Path("runs")]), is_evaluation)) == 1, "add the flag to groups.NEUTRAL"
+
+
+def test_defaults_are_read_as_the_script_has_them(script):
+    module = script.module
+    source = Path(module.__file__).read_text()
+    for preset, changes in module.PRESETS.items():
+        expected = json.loads(json.dumps(module.stored_flags(module.Args(**changes))))
+        del expected["exp_name"]  # computed
+        assert {name: read_defaults(source, preset)[name] for name in expected} == expected
+    free = set(re.findall(r"^    (\w+): Free\[", source, re.MULTILINE))
+    assert free - groups.INCIDENTAL - groups.EVALUATION == {"total_timesteps"}
+
+
+@pytest.mark.parametrize("source", ["def (", "\0", "PRESETS = load()", "PRESETS = {'a': other}", "PRESETS = 1"])
+def test_a_script_whose_defaults_cannot_be_read(source):
+    assert read_defaults(source, "a") == {}
+
+
+def test_the_best_checkpoint_is_not_a_run():
+    folder = make_run("best", [1])
+    (folder / "best").mkdir()
+    (folder / "best/checkpoint.pt").touch()
+    assert [run.folder for run in read_runs([Path("runs")])] == [folder]
+
+
+def test_labels(monkeypatch, capsys):
+    make_run("x/a", [1], env_id="m:A-v0")
+    make_run("y/a", [2], env_id="m:A-v0", clip_coef=0.3)
+    make_run("y/b", [3], env_id="B-v0")
+    text = main(monkeypatch, capsys, "runs --label clip-coef=0.2=ε=0.2 runs/y=_wide --label 'A-v0=Task A' --out x.svg")
+    assert [row[:2] for row in cells(text)[2:]] == [["B-v0", r"\_wide"], ["Task A", "ε=0.2"], ["Task A", r"\_wide"]]
+    assert all(f"<!-- {name}" in Path("x.svg").read_text() for name in ["_wide (n=1)", "ε=0.2 (n=1)", "Task A"])
+    assert "one of: ppo; clip-coef=0.2; clip-coef=0.3" in main(monkeypatch, capsys, "runs --label sac=SAC", code=2)
+    assert "two groups on m:A-v0" in main(monkeypatch, capsys, "runs --label runs=All", code=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--table x.xlsx", ".md, .csv or .tex"),
+        ("--table runs/a/episodes.csv", "a run's own record"),
+        ("--window 0", "1 or more"),
+        ("--normalize A-v0=0:1", "is for --aggregate"),
+        *((f"--aggregate --normalize {x}", "lower score first") for x in ["A=1:1", "A=-1:-2", "0:1", "A=0:inf", "A=1"]),
+    ],
+)
+def test_bad_flags(monkeypatch, capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(monkeypatch, capsys, f"runs {flags}")
+    assert message in capsys.readouterr().err

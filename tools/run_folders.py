@@ -12,12 +12,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import webencodings
 
 COLUMNS = ["global_step", "return", "length", "seconds"]
 
 
-class ReadError(Exception):
-    """A file that cannot be read with certainty. The message names it, the cause and the remedy."""
+class InputError(Exception):
+    """Runs or flags that no report can be made from. The message gives the cause and the remedy."""
+
+
+class ReadError(InputError):
+    """A file that cannot be read with certainty."""
 
 
 @dataclass
@@ -26,7 +31,8 @@ class Run:
     settings: dict[str, Any]
     episodes: pd.DataFrame
     is_finished: bool
-    source: str = ""  # of the script that started it, if the folder still has that
+    source: str  # of the script that started it, if the folder still has that
+    points: pd.DataFrame  # global_step, seconds, and the value to report: the episodes' returns, unless measured anew
 
 
 def read_runs(paths: Iterable[Path]) -> list[Run]:
@@ -46,9 +52,11 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
 
 
 def is_run(folder: Path) -> bool:
-    """A lone config.json may be some other program's."""
-    if (folder / "episodes.csv").exists() or (folder / "checkpoint.pt").exists():
+    """A lone config.json may be some other program's, and a lone checkpoint in best/ is part of a run."""
+    if (folder / "episodes.csv").exists():
         return True
+    if (folder / "checkpoint.pt").exists():
+        return folder.name != "best" or (folder / "config.json").exists()
     return b'"env_id"' in (folder / "config.json").read_bytes()
 
 
@@ -66,7 +74,9 @@ def read_run(folder: Path) -> Run:
     episodes = read_episodes(path, is_finished) if path.exists() else pd.DataFrame(columns=COLUMNS, dtype=float)
     if len(episodes) < count:
         raise ReadError(f"{path} has {len(episodes):,} of the run's {count:,} episodes: restore it, or move the run")
-    return Run(folder, settings, episodes, is_finished, read_source(folder))
+    return Run(
+        folder, settings, episodes, is_finished, read_source(folder), episodes.rename(columns={"return": "value"})
+    )
 
 
 def count_episodes(folder: Path) -> int:
@@ -87,20 +97,18 @@ def read_source(folder: Path) -> str:
     return "".join(path.read_text("utf-8-sig", errors="replace") for path in scripts)
 
 
-def read_episodes(path: Path, is_finished: bool = True) -> pd.DataFrame:
-    """episodes.csv as it was written, or as a spreadsheet saved it again, in the order of training."""
+def read_episodes(path: Path, is_finished: bool = True, columns: list[str] = COLUMNS) -> pd.DataFrame:
+    """episodes.csv or evals.csv as it was written, or as a spreadsheet saved it again, in the order of training."""
     data = path.read_bytes()
     if data.startswith((b"PK", b"\xd0\xcf")):
         raise ReadError(f"{path} is a workbook: save it again as CSV")
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = io.StringIO(webencodings.decode(data, "utf-8")[0], newline=None).read()
     if not is_finished:  # a live or killed run may have written half a row
         text = text[: text.rfind("\n") + 1]
     if not text.strip():
-        return pd.DataFrame(columns=COLUMNS, dtype=float)
+        return pd.DataFrame(columns=columns, dtype=float)
 
-    skipped, separator, names = find_header(path, text)
+    skipped, separator, names = find_header(path, text, columns)
     body = text.split("\n", skipped + 1)[-1] if text.count("\n") > skipped else ""
     try:
         table = pd.read_csv(
@@ -120,9 +128,9 @@ def read_episodes(path: Path, is_finished: bool = True) -> pd.DataFrame:
     table.index += skipped + 2  # line numbers
     if (extra := table[len(names)].dropna()).size:
         raise ReadError(f"{path}, line {extra.index[0]}: more cells than headings; quote numbers that hold commas")
-    table = table[[names.index(name) for name in COLUMNS]].set_axis(COLUMNS, axis=1).dropna(how="all")
-    numbers = pd.DataFrame({name: to_numbers(path, table[name], separator) for name in COLUMNS})
-    for name in "global_step", "length":
+    table = table[[names.index(name) for name in columns]].set_axis(columns, axis=1).dropna(how="all")
+    numbers = pd.DataFrame({name: to_numbers(path, table[name], separator) for name in columns})
+    for name in ["global_step", "length"] if columns == COLUMNS else ["global_step"]:  # an evaluation's is a mean
         if (odd := table[name][numbers[name] % 1 != 0]).size:
             raise ReadError(f"{path}, line {odd.index[0]}: {name} {odd.iloc[0]} is not whole; save without grouping")
     if not numbers["global_step"].is_monotonic_increasing:
@@ -131,15 +139,15 @@ def read_episodes(path: Path, is_finished: bool = True) -> pd.DataFrame:
     return numbers.reset_index(drop=True)
 
 
-def find_header(path: Path, text: str) -> tuple[int, str, list[str]]:
+def find_header(path: Path, text: str, columns: list[str]) -> tuple[int, str, list[str]]:
     """How many lines come before the headings, the separator, and the headings."""
     for number, line in enumerate(text[:10_000].split("\n")):
         for separator in ",;\t|":
             cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
             names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
-            if all(names.count(name) == 1 for name in COLUMNS):
+            if all(names.count(name) == 1 for name in columns):
                 return number, separator, names
-    raise ReadError(f"{path} has no row of headings with {', '.join(COLUMNS)} once each: restore it")
+    raise ReadError(f"{path} has no row of headings with {', '.join(columns)} once each: restore it")
 
 
 def to_numbers(path: Path, cells: pd.Series, separator: str) -> pd.Series:
