@@ -166,6 +166,8 @@ def main() -> int:
     except Stopped as signal:
         print("Stopped. Run the same command to continue.")
         return 128 + signal.args[0]
+    except BrokenPipeError:  # whatever read our output has gone, and --out is not at fault
+        return 1
     except Refused as error:
         print(f"Error: {error}", file=sys.stderr)
     except OSError as error:
