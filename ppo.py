@@ -97,6 +97,9 @@ class Args:
     adaptive_kl: float | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
     log_info: Free[tuple[str, ...]] = ()  # numbers from `info` to chart; a/b is nested, and a dictionary gives all
     mask_actions: bool = False  # take only the discrete actions that the environment's mask calls legal
+    eval_interval: Free[Interval] = 0  # steps between evaluations in training, which keep the best agent; 0: none
+    eval_env_kwargs: Free[Json] = field(default_factory=dict)  # laid over --env-kwargs in evaluation and video
+    eval_seed: Free[int | None] = None  # of evaluation's episodes and noise; None: --seed
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -539,7 +542,7 @@ def adapt_rate(rate: float, kl: float, target: float) -> float:
     return rate
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
     """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
     args = replace(args, anneal_lr=False) if args.adaptive_kl else args
     agent = make_agent(args)
@@ -548,9 +551,9 @@ def train(args: Args) -> dict[str, Any]:
     if args.eval_only:
         return evaluate(checkpoint)
 
-    with start_run(checkpoint) as run:
+    with start_run(checkpoint, callback) as run:
         state, settings = agent.initial_state(run.envs.num_envs), optimizer.param_groups[0]
-        while run.global_step < args.total_timesteps:
+        while not run.is_finished:  # at --total-timesteps, or when the callback says so
             remaining = 1 - run.global_step / args.total_timesteps
             if args.anneal_lr:
                 settings["lr"] = args.learning_rate * remaining
@@ -596,10 +599,11 @@ def train(args: Args) -> dict[str, Any]:
 #           Checkpoint(args, agent, ...)   the agent and anything else with a state_dict, restored from --run-dir
 #           evaluate(checkpoint)           what --eval-only does
 #           check_room(agent, args, n)     refuses to start if n more rollouts would not fit in the machine
-# Run       start_run(checkpoint)          opens the environments and the run folder, and gives `run`:
+# Run       Callback                       f(global_step, metrics), which follows each iteration; true ends the run
+#           start_run(checkpoint, f)       opens the environments and the run folder, and gives `run`:
 #           .envs                          an Envs. .observe() gives obs, start, last_action and legal; .step(action)
 #                                          gives reward, terminated, truncated, valid and next; .vector is Gymnasium's
-#           .record(rollout, metrics)      ends an iteration: advances .global_step, charts, and saves when due
+#           .record(rollout, metrics)      ends an iteration: moves .global_step and .is_finished, charts and saves
 #           .progress                      saved too: "iteration", "recent_returns", and plain values that you add
 #           .timed, .warn, .show, .finish  chart a block's time; print each message once; label the bar; wind up
 #           compiled(function)             the function; under --compile, as one graph, if it can be captured
@@ -661,7 +665,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-__all__ = ["WRAPPERS", "Args", "UsageError", "parse_args", "train"]
+__all__ = ["WRAPPERS", "Args", "UsageError", "load_policy", "parse_args", "train"]
 
 # ---- Reading the flags -----------------------------------------------------------------------------------------------
 
@@ -788,8 +792,8 @@ def resolve(args: Args) -> Args:
             values[name] = int(value)
         if any(get_origin(hint) is tuple for hint in (flag_types().get(name), *flag_marks(name))):
             values[name] = tuple(values[name]) if isinstance(values[name], list | tuple) else (values[name],)
-    if isinstance(args.env_kwargs, dict):  # the environment gets its paths and arrays as they are
-        values["env_kwargs"] = {key: x.item() if isinstance(x, np.generic) else x for key, x in args.env_kwargs.items()}
+        if isinstance(value, dict):  # the environment gets its paths and arrays as they are
+            values[name] = {key: x.item() if isinstance(x, np.generic) else x for key, x in value.items()}
     defaults, unchanged = default_args(replace(args, **values)), stored_flags(Args())
     unset = [name for name in unchanged if name not in args._given and plain(values[name]) == unchanged[name]]
     filled = ["old_spaces", *unset] + ["preset"] * (args.preset is None)
@@ -1408,8 +1412,8 @@ class Envs:
     def count(self, reward: Array, ended: Array, guessed: Array, numbers: dict[str, Array]) -> None:
         where = self.arrays.xp.where
         self.score = where(self.start, reward, self.score + reward)
-        success = numbers.get("is_success", numbers.get("success", self.missing))
-        self.history.append((self.start, ended, guessed, self.score, success))
+        self.success = numbers.get("is_success", numbers.get("success", self.missing))
+        self.history.append((self.start, ended, guessed, self.score, self.success))
         for name, x in numbers.items():
             if is_within(name, self.args.log_info):
                 self.logged[name].append(x if self.is_same_step else where(self.is_resetting, math.nan, x))
@@ -1608,8 +1612,8 @@ class Part:
         arrays = self.arrays
         if self.is_box:
             x = arrays.copy(arrays.xp.moveaxis(x, self.image_axes, (1, 2)) if self.is_image else x, self.dtype)
-            return x if x.shape[1:] == self.shape else x.reshape(len(x), *self.shape)
-        codes = x = x.reshape(len(x), -1)
+            return x if x.shape[1:] == self.shape else x.reshape(-1, *self.shape)
+        codes = x = x.reshape(-1, len(self.counts))
         choices = arrays.copy(x, int) - self.first
         if not isinstance(self.space, MultiBinary):
             codes = (choices[:, self.entries] // self.units % self.widths)[:, self.column_digits] == self.column_values
@@ -1863,6 +1867,7 @@ class Guarded(gym.Wrapper):
         super().__init__(env)
         self.parts, self.keys = observed_parts(env.observation_space, args), info_keys(args)
         self.masks = Masks(Actions(env.action_space, args)) if args.mask_actions else None
+        self.has_ended = False
 
     def checked(self, result: Any, method: str, length: int) -> tuple:
         if not isinstance(result, (tuple, list)) or len(result) != length or not isinstance(result[-1], dict):
@@ -1884,17 +1889,22 @@ class Guarded(gym.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.checked(result := call_env(partial(self.env.reset, **options)), "reset", 2)
+        self.has_ended = False
         return obs, info | self.mask_entry(obs, result[-1])
 
     def step(self, action: Any) -> Any:
+        if self.has_ended:  # for an async worker: Gymnasium's own would still spend this step after a `reset`
+            obs, info = self.reset()
+            return obs, 0.0, False, False, info
         obs, reward, terminated, truncated, info = self.checked(result := call_env(self.env.step, action), "step", 5)
         if not isinstance(reward, float) and type(reward) is not int:
             reward = one_each("reward", reward, float, 1).item()
         if not isinstance(terminated, bool) or not isinstance(truncated, bool):
             terminated = one_each("terminated", terminated, bool, 1).item()
             truncated = one_each("truncated", truncated, bool, 1).item()
+        self.has_ended = terminated or truncated
         if self.masks:
-            info |= self.mask_entry(obs, result[-1], is_final=terminated or truncated)
+            info |= self.mask_entry(obs, result[-1], is_final=self.has_ended)
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
@@ -1939,7 +1949,7 @@ def make_envs(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> VectorEnv
             warnings.filterwarnings("ignore", r"(?s).*(Received the following error|EnvError: |Raising the last exc)")
             # Forked workers inherit our signal handlers, so Ctrl-C spares them. Text cannot share memory.
             context = "fork" if sys.platform == "linux" else None
-            envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, context=context)
+            envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, context=context, autoreset_mode="Disabled")
             on_failure.callback(close_envs, envs)
         else:
             makers = [lambda make=make: on_failure.enter_context(make()) for make in makers]
@@ -1997,7 +2007,7 @@ def make_simulator(args: Args, count: int, kwargs: dict[str, Any]) -> VectorEnv:
     except Exception as error:
         if args.env_id not in STARTED or isinstance(error, UsageError | TypeError):
             raise
-        remedy = "if it starts only once in a process, give --preset, and film with --eval-only --capture-video"
+        remedy = "if it starts only once in a process, give --preset, and evaluate or film later, with --eval-only"
         raise UsageError(f"{args.env_id} has started before, and now fails with {error!r}: {remedy}") from error
     STARTED.add(args.env_id)
     return envs
@@ -2044,9 +2054,9 @@ def make_envpool(args: Args, seeds: list[int], kwargs: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def open_envs(args: Args, seeds: list[int], **kwargs: Any) -> Iterator[VectorEnv]:
-    """The simulator that is kept, whatever its size; or else new environments, which are closed afterwards."""
-    if (kept := KEPT.get([])) and (args.eval_only or not kwargs):
+def open_envs(args: Args, seeds: list[int], is_apart: bool = False, **kwargs: Any) -> Iterator[VectorEnv]:
+    """The simulator that is kept, whatever its size, unless they must be apart from it; or else new environments."""
+    if (kept := KEPT.get([])) and (args.eval_only or not (kwargs or is_apart)):
         reset_env(kept[0], seed=seeds[0])
         yield kept[0]
         return
@@ -2067,28 +2077,32 @@ def close_envs(envs: VectorEnv) -> None:
     envs.closed = True
 
 
-def open_for_spaces(args: Args, keep: bool) -> Any:
-    """With `keep`, a simulator is made at its full size, as the one that `train` goes on to use."""
-    if not (keep and is_simulator(args)) or (kept := KEPT.get(None)) is None:
+def open_for_spaces(args: Args) -> Any:
+    """A simulator is made at its full size, as the one that `train` goes on to use."""
+    if not is_simulator(args) or (kept := KEPT.get(None)) is None:
         return open_envs(args, [0])
     if not kept:
         seed_generators(*seed_stream(args, f"simulator {ranks.rank}", 1))  # for what it draws as it is built
-        camera = {"render_mode": "rgb_array"} if args.eval_only and args.capture_video else {}
-        kept.append(call_env(make_simulator, args, args.num_envs // ranks.size, args.env_kwargs | camera))
+        count, kwargs = args.num_envs // ranks.size, args.env_kwargs
+        if args.eval_only:
+            count = count_side_by_side(args, args.eval_episodes or 1) if evaluates_apart(args) else count
+            kwargs = kwargs | args.eval_env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video else {})
+        kept.append(call_env(make_simulator, args, count, kwargs))
     return nullcontext(kept[0])
 
 
-def env_spaces(args: Args, keep: bool = False) -> tuple[Space, Space]:
+def env_spaces(args: Args, keep: bool = False, is_apart: bool = False) -> tuple[Space, Space]:
     """The observation and action spaces. A bad id or argument, or a missing package, shows up here."""
-    if not isinstance(args.env_kwargs, dict):
-        raise UsageError("""--env-kwargs must be a JSON object, such as '{"max_episode_steps": 200}'""")
+    for flag, kwargs in ("--env-kwargs", args.env_kwargs), ("--eval-env-kwargs", args.eval_env_kwargs):
+        if not isinstance(kwargs, dict):
+            raise UsageError(f"""{flag} must be a JSON object, such as '{{"max_episode_steps": 200}}'""")
     if not (isinstance(limit := args.env_kwargs.get("max_episode_steps", 1), int) and limit > 0):
         raise UsageError(f"max_episode_steps in --env-kwargs must be a whole number above 0, not {limit!r}")
     try:
         is_native = call_env(env_family, args) != "gymnasium" or args.vectorization == "envpool"
         if is_native and (ours := sorted(BACK_END_OPTIONS & args.env_kwargs.keys())):
             raise UsageError(f"--env-kwargs cannot set {ours[0]}: see --episodic-life and --clip-reward")
-        with open_for_spaces(args, keep) as envs:
+        with open_for_spaces(args) if keep else open_envs(args, [0], is_apart) as envs:
             return envs.single_observation_space, envs.single_action_space
     except EnvError as error:
         raise UsageError(f"{error}: correct {args.env_id}, or wrap it") from None
@@ -2134,6 +2148,8 @@ def make_agent(args: Args) -> Agent:
         raise UsageError(f"{twice[0]} is defined twice in {Path(__file__).name}: give yours another name")
     check_ranges(args)
     check_flags(args)
+    if args.eval_interval and not (args.eval_episodes or args.eval_only):
+        raise UsageError("--eval-interval needs episodes to play: raise --eval-episodes, or use --eval-interval 0")
     if args.compile and not args.eval_only:
         check_compiler()
     device = take_gpu(None) if args.cuda and torch.cuda.is_available() else torch.device("cpu")
@@ -2303,6 +2319,7 @@ class Checkpoint:
         self.progress |= dict(id=secrets.token_hex(4), script=Path(__file__).name)
         name = re.sub(r"[^A-Za-z0-9_]", "-", f"{args.env_id[:60]}__{args.exp_name[:60]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{self.progress['id']}")
+        self.own_flags: dict[str, Any] = {}  # those that the run was last trained with
         if stored := share_checkpoint(args.run_dir):
             self.restore(stored)
         elif args.eval_only:
@@ -2311,6 +2328,8 @@ class Checkpoint:
             load_weights(agent, share_checkpoint(args.init_from), args.init_from)
 
     def restore(self, stored: dict[str, Any]) -> None:
+        if stored.get("is_best") and not self.args.eval_only:
+            raise UsageError(f"{self.folder} is a run's best agent: continue the folder above it, or use --init-from")
         with ranks.together():
             if ranks.rank == 0:
                 check_same_experiment(self.args, stored)
@@ -2318,7 +2337,7 @@ class Checkpoint:
         for name, part in {} if self.args.eval_only else self.parts.items():
             part.load_state_dict(stored[name])
         set_generators(stored["generators"])
-        self.global_step, self.progress = stored["global_step"], stored["progress"]
+        self.global_step, self.progress, self.own_flags = stored["global_step"], stored["progress"], stored["args"]
         spent = min(self.global_step, stored["args"]["total_timesteps"])  # the folder must not claim a smaller budget
         self.args = replace(self.args, total_timesteps=max(self.args.total_timesteps, spent))
         self.note_new_budget(stored)
@@ -2335,16 +2354,17 @@ class Checkpoint:
             if ranks.rank == 0:
                 print(f"Note: the budget was {earlier:,}, so the annealed rate now goes from {old:.3g} to {new:.3g}.")
 
-    def save(self) -> None:
-        agent = self.agent
+    def save(self, is_best: bool = False) -> None:
+        agent, parts = self.agent, {} if is_best else self.parts
         if any(x.isnan().any() for x in agent.buffers()) or not all(x.isfinite().all() for x in agent.parameters()):
             raise FloatingPointError(f"the weights are NaN or infinite at step {self.global_step}")
-        stored = {name: part.state_dict() for name, part in ({"agent": agent} | self.parts).items()}
-        stored |= dict(format=FORMAT, global_step=self.global_step, progress=self.progress)
+        stored = {name: part.state_dict() for name, part in ({"agent": agent} | parts).items()}
+        stored |= dict(format=FORMAT, global_step=self.global_step, progress=self.progress, is_best=is_best)
         stored |= dict(args=stored_flags(self.args), generators=get_generators(), training_only=training_only(agent))
+        stored |= describe_policy(agent, self.args)
         torch.save(stored, data := io.BytesIO())
         torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
-        write_atomically(self.folder / "checkpoint.pt", data.getvalue())
+        write_atomically(self.folder / ("best/checkpoint.pt" if is_best else "checkpoint.pt"), data.getvalue())
 
 
 def stored_flags(args: Args) -> dict[str, Any]:
@@ -2445,8 +2465,11 @@ def load_weights(agent: nn.Module, stored: dict[str, Any], folder: str | None) -
 # ---- Running and logging ---------------------------------------------------------------------------------------------
 
 
+Callback = Callable[[int, dict[str, float]], Any]
+
+
 @contextmanager
-def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
+def start_run(checkpoint: Checkpoint, callback: Callback | None = None) -> Iterator[Run]:
     """Open the training environments and the folder, and save if a signal stops the run. Rank 0 alone has files."""
     args, step, share = checkpoint.args, checkpoint.global_step, checkpoint.args.num_envs // ranks.size
     with ExitStack() as cleanup:
@@ -2455,7 +2478,8 @@ def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
             buffer_size = check_room(checkpoint.agent, args)
             if ranks.rank == 0:
                 check_wandb(args)
-                check_video(checkpoint.agent, args)
+                check_evaluation(checkpoint.agent, args)
+                evaluations = Evaluations(checkpoint)
             else:  # the checkpoint holds rank 0's generators
                 seed_generators(*seed_stream(args, f"rank {ranks.rank} from {step}", 1))
             seeds = seed_stream(args, f"training from {step}", args.num_envs)[ranks.rank * share :][:share]
@@ -2463,8 +2487,9 @@ def start_run(checkpoint: Checkpoint) -> Iterator[Run]:
         with ranks.together():
             if ranks.rank == 0:
                 open_folder(checkpoint, cleanup)
+                evaluations.write()
                 describe(checkpoint, envs, buffer_size)
-            run = Run(checkpoint, envs, Logs(checkpoint, cleanup) if ranks.rank == 0 else None)
+            run = Run(checkpoint, envs, Logs(checkpoint, evaluations, cleanup) if ranks.rank == 0 else None, callback)
         saves.append(run.stop)
         if args.compile:
             start_compiling(run, cleanup)
@@ -2496,7 +2521,7 @@ def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
     """Lock the folder, and write what describes the run."""
     folder, progress = checkpoint.folder, checkpoint.progress
     script = folder / progress["script"]
-    for path in folder / "config.json", folder / "episodes.csv", script:
+    for path in (folder / name for name in ("config.json", "episodes.csv", "evals.csv", "best", script.name)):
         if os.path.exists(path) and not os.path.exists(folder / "checkpoint.pt"):
             raise UsageError(f"{path} is in the way, and there is no checkpoint to continue: use another --run-dir")
     try:
@@ -2551,11 +2576,13 @@ SUGGEST_AFTER = 10  # seconds
 
 
 class Run:
-    """Training in progress: it counts the iterations, and knows when to log, save and film."""
+    """Training in progress: it counts the iterations, and knows when to log, save, evaluate and film."""
 
-    def __init__(self, checkpoint: Checkpoint, envs: Envs, logs: Logs | None) -> None:
-        self.checkpoint, self.envs, self.logs = checkpoint, envs, logs
+    def __init__(self, checkpoint: Checkpoint, envs: Envs, logs: Logs | None, callback: Callback | None) -> None:
+        self.checkpoint, self.envs, self.logs, self.callback = checkpoint, envs, logs, callback
         self.args, self.progress = checkpoint.args, checkpoint.progress
+        self.is_finished = self.global_step >= self.args.total_timesteps
+        self.evaluated_at = max((step for step, *_ in self.progress.get("evaluations", [])), default=0)
         self.clock = self.saved_at = time.perf_counter()
         self.spent, self.first_step = defaultdict[str, float](float), checkpoint.global_step
         is_on_cpu = device_of(checkpoint.agent).type == "cpu"
@@ -2606,10 +2633,14 @@ class Run:
                 if not math.isfinite(number):
                     raise FloatingPointError(f"{tag} is {number} at step {steps[-1]}")
             self.advance(steps[-1], episodes)
+            is_due = self.is_evaluation_due()
             if self.logs:
                 self.logs.write(episodes, numbers)
                 self.logs.write_histograms(histograms, rollout["valid"], before)
-                self.save_and_film(self.logs, before)
+                numbers |= self.between_iterations(self.logs, before, is_due)
+        if is_due:
+            numbers, self.evaluated_at = ranks.broadcast(numbers), self.global_step
+        self.call_back(episodes, numbers)
         if self.may_suggest and sum(self.spent.values()) > SUGGEST_AFTER:
             self.suggest_compiling()
 
@@ -2628,14 +2659,51 @@ class Run:
         progress["recent_returns"] = [*progress["recent_returns"], *episodes.score[-100:].tolist()][-100:]
         self.checkpoint.global_step, self.clock = global_step, now
 
-    def save_and_film(self, logs: Logs, previous_step: int) -> None:
-        if self.clock - self.saved_at >= self.args.checkpoint_interval:
+    def is_evaluation_due(self) -> bool:
+        """Counted from the last one, so that one which a signal cut short is made up for."""
+        interval = self.args.eval_interval
+        return bool(interval) and self.evaluated_at // interval < self.global_step // interval
+
+    def between_iterations(self, logs: Logs, previous_step: int, is_due: bool) -> dict[str, float]:
+        """Evaluate, save and film, each when it is due. Returns the evaluation's metrics."""
+        with self.off_the_clock():
+            metrics = self.evaluate(logs) if is_due else {}
+        if time.perf_counter() - self.saved_at >= self.args.checkpoint_interval:
             self.save(logs)
         quarters = [4 * step // self.args.total_timesteps for step in (previous_step, self.global_step)]
         if self.args.capture_video and quarters[0] < quarters[1] < 4:  # `finish` films the last one
-            start = time.perf_counter()
-            logs.video(film(self.checkpoint))
-            self.clock += time.perf_counter() - start  # `seconds` counts training alone
+            with self.off_the_clock():
+                logs.video(film(self.checkpoint))
+        return metrics
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """`seconds` counts training alone."""
+        start = time.perf_counter()
+        yield
+        self.clock += time.perf_counter() - start
+
+    def evaluate(self, logs: Logs) -> dict[str, float]:
+        earlier, result = self.progress.get("evaluation"), logs.evaluations.add()
+        metrics = {"eval/episodic_return": fmean(result["returns"]), "eval/episodic_length": fmean(result["lengths"])}
+        metrics |= {"eval/success_rate": result["success_rate"]} if "success_rate" in result else {}
+        if result != earlier:  # a finished run that is started again has this point already
+            logs.pending.update({tag: [x] for tag, x in metrics.items()})
+            logs.chart()
+        if logs.evaluations.is_best():
+            self.save(logs)  # first, so that best/ is never ahead of the run
+        logs.evaluations.write()
+        return metrics
+
+    def call_back(self, episodes: Episodes, metrics: dict[str, float]) -> None:
+        """Each rank calls its own callback, and any of them can end the run."""
+        wants_end = False
+        if self.callback:
+            means = {tag: fmean(values) for tag, values in episode_metrics(episodes).items() if values}
+            with self.off_the_clock():
+                wants_end = bool(self.callback(self.global_step, metrics | means))
+        is_spent = self.global_step >= self.args.total_timesteps
+        self.is_finished = bool(ranks.sum(torch.tensor(int(wants_end)))) or is_spent
 
     def save(self, logs: Logs) -> None:
         with self.saving:
@@ -2657,16 +2725,20 @@ class Run:
             return {"global_step": self.global_step}
         self.save(logs)
         logs.bar.close()
-        write_atomically(self.checkpoint.folder / "summary.json", logs.summary())
+        write_atomically(self.checkpoint.folder / "summary.json", summary := logs.summary() | {"eval_return": None})
         print(f"Trained {self.global_step:,} steps in {self.progress['seconds']:,.1f} s: {logs.status()}")
         if not KEPT.get([]):
             close_envs(self.envs.vector)  # some environments allow only one at a time
         if self.args.eval_episodes:
-            logs.pending["eval/episodic_return"] = list(score(self.checkpoint)["returns"])
-            logs.flush()
+            if logs.evaluations.latest.get("global_step") != self.global_step:
+                self.evaluate(logs)
+                self.save(logs)
+            report_evaluation(logs.evaluations.latest, self.checkpoint.folder)
+            summary["eval_return"] = fmean(logs.evaluations.latest["returns"])
+            write_atomically(self.checkpoint.folder / "summary.json", summary)
         if self.args.capture_video:
             logs.video(film(self.checkpoint))
-        return logs.summary()
+        return summary
 
 
 def say(message: str) -> None:
@@ -2675,11 +2747,17 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
+def episode_metrics(episodes: Episodes) -> dict[str, list[float]]:
+    columns = episodes.score, episodes.length, episodes.success[~np.isnan(episodes.success)]
+    tags = "charts/episodic_return", "charts/episodic_length", "charts/success_rate"
+    return {tag: column.tolist() for tag, column in zip(tags, columns, strict=True)}
+
+
 class Logs:
     """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the files back to the checkpoint."""
 
-    def __init__(self, checkpoint: Checkpoint, cleanup: ExitStack) -> None:
-        self.checkpoint, self.args = checkpoint, checkpoint.args
+    def __init__(self, checkpoint: Checkpoint, evaluations: Evaluations, cleanup: ExitStack) -> None:
+        self.checkpoint, self.evaluations, self.args = checkpoint, evaluations, checkpoint.args
         folder, step = checkpoint.folder, checkpoint.global_step
         self.charted_at, self.printed_at = step, time.monotonic()
         self.pending = defaultdict[str, list[float]](list)
@@ -2705,9 +2783,8 @@ class Logs:
         step, seconds = self.checkpoint.global_step, self.checkpoint.progress["seconds"]
         ends, scores, lengths = episodes.step.tolist(), episodes.score.tolist(), episodes.length.tolist()
         self.csv.write("".join(map(f"{{}},{{}},{{}},{seconds:.3f}\n".format, ends, scores, lengths)).encode())
-        self.pending["charts/episodic_return"] += scores
-        self.pending["charts/episodic_length"] += lengths
-        self.pending["charts/success_rate"] += episodes.success[~np.isnan(episodes.success)].tolist()
+        for tag, values in episode_metrics(episodes).items():
+            self.pending[tag] += values
         self.pending["charts/SPS"] = [step / seconds]
         for tag, value in metrics.items():
             self.pending[tag].append(value)
@@ -2787,6 +2864,178 @@ def start_wandb(checkpoint: Checkpoint) -> Iterator[Any]:
         tracker.finish(exit_code=int(isinstance(sys.exception(), Exception)))  # a signal is no failure
 
 
+# ---- A trained policy ------------------------------------------------------------------------------------------------
+
+
+class TrainedPolicy:
+    """A frozen copy of an agent. Evaluation, video, `load_policy` and exports all act through `decide`."""
+
+    def __init__(self, agent: Any, args: Args, arrays: Arrays = NUMPY) -> None:
+        self.agent, self.args, (seen, done) = copy.deepcopy(agent).eval().cpu(), args, agent.env_spaces
+        self.parts = [part for part in observed_parts(seen, args, arrays) if not part.is_privileged]
+        self.actions, self.memory = Actions(done, args, arrays), dict[str, Any]()
+        self.masks = Masks(self.actions) if self.actions.counts else None
+        self.noise = torch.Generator().manual_seed(seed_stream(for_evaluation(args), "evaluation", 2)[1]).get_state()
+
+    def first_memory(self, count: int) -> dict[str, Any]:
+        start, state = torch.ones(count, dtype=torch.bool), self.agent.initial_state(count)
+        return {"start": start, "last_action": self.actions.zeros(count), "state": state}
+
+    def decide(self, step: dict[str, Any], greedy: bool) -> tuple[Tensor, dict[str, Any]]:
+        """From the encoded observations and the memory: the agent's action, and the next memory."""
+        policy, _, state = self.agent(step)
+        action = policy.mode if greedy else policy.sample()
+        return action, {"start": torch.zeros_like(step["start"]), "last_action": action, "state": state}
+
+    def reset(self, rows: Any = None) -> None:
+        """Clear the memory: of all, or of some rows of a batch, given as indices or as booleans."""
+        if rows is None:
+            self.memory = {}
+        elif self.memory and (rows := NUMPY.copy(rows, None)).size:
+            self.memory["start"].numpy()[rows] = True
+
+    @torch.no_grad()
+    def __call__(self, obs: Any, greedy: bool = True, action_mask: Any = None, batched: bool = False) -> Any:
+        """The action for one observation, or with `batched`, for a vector environment's. Tensors give tensors."""
+        try:
+            step = {"obs": {part.key: self.read(part, obs, batched) for part in self.parts}}
+            if len(counts := {len(x) for x in step["obs"].values()}) > 1:
+                raise ValueError(f"the parts of the batch differ in length: {sorted(counts)}")
+            step |= self.read_mask(obs, action_mask, count := counts.pop(), batched)
+        except EnvError as error:
+            raise ValueError(str(error).replace("the environment gave", "the policy got")) from None
+        if (known := len(self.memory.get("start", ()))) != count:
+            if self.memory.get("state"):
+                raise ValueError(f"the policy remembers {known} episodes, and got {count}: call reset() first")
+            self.memory = self.first_memory(count)
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self.noise)
+            action, self.memory = self.decide(step | self.memory, greedy)
+            self.noise = torch.get_rng_state()
+
+        kind = Arrays(*[x.device for _, x in leaves(obs).values() if isinstance(x, Tensor)][:1])
+        results = []
+        for part in self.actions.parts:
+            x = kind.copy(part.to_env(action.numpy()[:, part.columns]), part.space.dtype)
+            results.append(x if batched else x[0] if isinstance(part.space, Discrete) else x[0, ...])
+        return map_space(lambda _: results.pop(0), self.actions.space)
+
+    def read(self, part: Part, obs: Any, batched: bool) -> Tensor:
+        try:
+            x = NUMPY.copy(reduce(operator.getitem, part.path, obs), None)
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"the observation holds no array for {part.key}") from None
+        shape = (*(x.shape[:1] if x.ndim > len(part.given_shape) else [1]) * batched, *part.given_shape)
+        if x.shape != shape:
+            remedy = ": for a batch, pass batched=True" * (not batched and x.shape[1:] == shape)
+            raise ValueError(f"{part.key} has shape {x.shape}, and the policy takes {shape}{remedy}")
+        if x.dtype.kind not in "biuf" or not np.isfinite(x).all():
+            raise ValueError(f"{part.key} holds something that is not a finite number")
+        if part.space.dtype.kind != "f" and (odd := x.astype(part.space.dtype) != x).any():
+            raise part.misfit(str(x[odd][0]))
+        return torch.from_numpy(part.encode(x if batched else x[None]))
+
+    def read_mask(self, obs: Any, mask: Any, count: int, batched: bool) -> dict[str, Any]:
+        if mask is None and self.args.mask_actions:
+            mask = obs.get("action_mask") if isinstance(obs, Mapping) else None
+            if mask is None:
+                raise ValueError("the policy was trained with --mask-actions: pass action_mask=")
+        if mask is None:
+            return {}
+        if not self.masks:
+            raise ValueError(f"action_mask= needs a discrete action, and {self.actions.space} has none")
+        # In a batch, a row with no legal action may be an episode's final observation.
+        legal, is_empty = self.masks.read(lambda: mask if batched else np.fromiter([mask], object), count)
+        if is_empty.any() and not batched:
+            raise ValueError("the action mask has no legal action")
+        return {"legal": torch.from_numpy(legal)}
+
+    @torch.no_grad()
+    def fingerprint(self) -> Tensor:
+        """Answers to made-up observations. They show an edit that changes what the same weights do."""
+        step: dict[str, Any] = self.first_memory(4) | {"obs": {}}
+        for part in self.parts:
+            wave = (1 + np.sin(np.arange(4 * math.prod(part.shape)))) * (127 if part.is_picture else 1)
+            step["obs"][part.key] = torch.from_numpy(wave.astype(part.dtype)).view(4, *part.shape)
+        if self.args.mask_actions and self.masks:
+            step["legal"] = torch.from_numpy(self.masks.exists).repeat(4, 1, 1)
+        action = torch.full_like(step["last_action"], 0.5)  # as an index, it is 0
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(torch.Generator().manual_seed(0).get_state())
+            policy, _, _ = self.agent(step | self.decide(step, greedy=True)[1] | {"last_action": action})
+        return torch.cat([policy.log_prob(action), policy.mode[:, len(self.actions.counts) :].flatten()])
+
+
+def describe_policy(agent: Any, args: Args) -> dict[str, Any]:
+    """What `load_policy` needs of a checkpoint, beside the weights. It can do without either, and training must."""
+    entries = dict[str, Any]()
+    with suppress(ValueError):  # a Dict's key that no checkpoint can hold
+        entries["spaces"] = [pack_space(space) for space in agent.env_spaces]
+    with suppress(Exception):  # an edited agent may need more than observations
+        entries["fingerprint"] = TrainedPolicy(agent, args).fingerprint()
+    return entries
+
+
+def pack_space(space: Any) -> dict[str, Any]:
+    """In the types that load with weights_only=True."""
+    if isinstance(space, gym.spaces.Dict):
+        return {"kind": "Dict", "parts": [(plain(key), pack_space(part)) for key, part in space.items()]}
+    if isinstance(space, gym.spaces.Tuple):
+        return {"kind": "Tuple", "parts": [(i, pack_space(part)) for i, part in enumerate(space)]}
+    names = "low", "high", "bounded_below", "bounded_above", "n", "nvec", "start"
+    kinds = [kind.__name__ for kind in (Box, Discrete, MultiDiscrete, MultiBinary) if isinstance(space, kind)]
+    arrays = {name: torch.tensor(np.array(getattr(space, name))) for name in names if kinds and hasattr(space, name)}
+    return {"kind": kinds[0] if kinds else "Text", "dtype": str(space.dtype), **arrays}
+
+
+def unpack_space(packed: dict[str, Any]) -> Any:
+    kind, x = packed["kind"], {name: each.numpy() for name, each in packed.items() if isinstance(each, Tensor)}
+    if kind in ("Dict", "Tuple"):
+        parts = [(key, unpack_space(part)) for key, part in packed["parts"]]
+        return gym.spaces.Dict(parts) if kind == "Dict" else gym.spaces.Tuple(part for _, part in parts)
+    if kind == "Box":
+        vars(space := Box(x.pop("low"), x.pop("high"), dtype=packed["dtype"])).update(x)  # integers can be unbounded
+        return space
+    if kind == "Discrete":
+        return Discrete(x["n"].item(), start=x["start"].item(), dtype=packed["dtype"])
+    if kind == "MultiDiscrete":
+        return MultiDiscrete(x["nvec"], packed["dtype"], start=x["start"])
+    return MultiBinary(x["n"].tolist()) if kind == "MultiBinary" else gym.spaces.Text(1)
+
+
+def load_policy(run_dir: str | os.PathLike) -> TrainedPolicy:
+    """The policy of a run, or of its best/, on the CPU: `policy(obs)` gives an action, `policy.reset()` forgets."""
+    if not (stored := read_checkpoint(folder := os.fspath(run_dir))):
+        raise UsageError(f"no checkpoint.pt in {folder}: load_policy needs the folder of a run")
+    script = Path(folder, stored["progress"]["script"])
+    remedy = f"use the load_policy of the script that trained it, which the run keeps as {script}"
+    if stored["format"] == 1:
+        remedy = f"its {script} has no load_policy: to convert the run, give it as --run-dir to a script like that one"
+    if not is_like_ours(script):
+        raise UsageError(f"an edited copy trained {folder}: {remedy}")
+    args = Args(**{name: value for name, value in stored["args"].items() if name in flag_types()})
+    with caller_undisturbed():
+        spaces = tuple(map(unpack_space, stored["spaces"])) if "spaces" in stored else env_spaces(args)
+        agent: Any = Agent(spaces[0], spaces[1], args)
+        agent.env_spaces = spaces
+        try:
+            load_weights(agent, stored, folder)
+        except UsageError as error:
+            raise UsageError(f"{str(error).rpartition(': ')[0]}: {remedy}") from None
+        policy, answers = TrainedPolicy(agent, args), stored.get("fingerprint")
+        if answers is not None and not torch.allclose(policy.fingerprint(), answers, 1e-3, 1e-4, equal_nan=True):
+            raise UsageError(f"the weights of {folder} act otherwise in {Path(__file__).name}: {remedy}")
+    return policy
+
+
+def is_like_ours(script: Path) -> bool:
+    """By its name, as a later version keeps that, or by its method."""
+    if re.sub(r"_format_\d+$", "", script.stem) in (Path(__file__).stem, "ppo", "ppo_multigpu", "ppg", "a2c_gae"):
+        return True
+    texts = [path.read_text("utf-8") if path.exists() else "" for path in (script, Path(__file__))]
+    return len({text.partition("\n# ==== Plumbing")[0] for text in texts}) == 1
+
+
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
 
 
@@ -2794,72 +3043,139 @@ def evaluate(checkpoint: Checkpoint) -> dict[str, Any]:
     """It takes no lock, so the run may be training meanwhile."""
     if ranks.rank > 0:
         return {}
-    check_video(checkpoint.agent, checkpoint.args)
-    if checkpoint.args.capture_video:
+    args, own = checkpoint.args, stored_flags(Args()) | checkpoint.own_flags
+    check_evaluation(checkpoint.agent, args)
+    is_own = all(plain(getattr(args, name)) == own[name] for name in ("eval_env_kwargs", "eval_seed"))
+    if args.capture_video:
         if not os.access(checkpoint.folder, os.W_OK):
             raise UsageError(f"cannot write a video to {checkpoint.folder}: evaluate a copy of the folder")
-        print(f"Video: {film(checkpoint)}")
-    return score(checkpoint) if checkpoint.args.eval_episodes else {}
-
-
-def score(checkpoint: Checkpoint) -> dict[str, Any]:
-    result = play(checkpoint.agent, checkpoint.args, checkpoint.args.eval_episodes)
-    result["global_step"] = checkpoint.global_step
-    returns, capped = result["returns"], f", {result['capped']} stopped at the cap (--eval-max-steps)"
-    line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
-    print(line + capped * bool(result["capped"]))
-    try:
-        write_atomically(checkpoint.folder / "eval.json", result)
-    except OSError as error:  # it may be someone else's folder
-        print(f"Warning: eval.json is not saved: {error}", file=sys.stderr)
+        print(f"Video: {film(checkpoint, '' if is_own else '-other-settings')}")
+    if not args.eval_episodes:
+        return {}
+    report_evaluation(result := score(checkpoint), checkpoint.folder if is_own else None)
     return result
 
 
-def film(checkpoint: Checkpoint) -> Path:
-    path = checkpoint.folder / "videos" / f"step-{checkpoint.global_step:010}.mp4"
+def score(checkpoint: Checkpoint) -> dict[str, Any]:
+    args = checkpoint.args
+    return play(checkpoint.agent, args, args.eval_episodes) | {"global_step": checkpoint.global_step}
+
+
+def report_evaluation(result: dict[str, Any], folder: Path | None) -> None:
+    returns, capped = result["returns"], f", {result['capped']} stopped at the cap (--eval-max-steps)"
+    line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
+    line += f", success rate {result['success_rate']:.1%}" if "success_rate" in result else ""
+    print(line + capped * bool(result["capped"]))
+    try:
+        if folder:
+            write_atomically(folder / "eval.json", result)
+    except OSError as error:  # it may be someone else's folder
+        print(f"Warning: eval.json is not saved: {error}", file=sys.stderr)
+
+
+class Evaluations:
+    """evals.csv and best/. The checkpoint's progress holds what they say, so after a kill they are written again."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.progress, self.latest = checkpoint, checkpoint.progress, dict[str, Any]()
+        args, self.folder, self.best_return = checkpoint.args, checkpoint.folder / "best", -math.inf
+        if best := read_checkpoint(str(self.folder)):
+            result, flags = best["progress"]["evaluation"], stored_flags(args)
+            names = "eval_episodes", "eval_greedy", "eval_max_steps", "eval_env_kwargs", "eval_seed"
+            if args.eval_interval and any(best["args"][name] != flags[name] for name in names):
+                load_weights(agent := copy.deepcopy(checkpoint.agent), best, str(self.folder))
+                result = play(agent, args, args.eval_episodes)  # later agents must beat it on their own test
+                self.progress.pop("evaluation", None)
+            self.best_return = fmean(result["returns"])
+
+    def add(self) -> dict[str, Any]:
+        self.latest = result = score(self.checkpoint)
+        if self.checkpoint.args.eval_interval:
+            rows = [row for row in self.progress.get("evaluations", []) if row[0] < result["global_step"]]
+            rows.append((result["global_step"], fmean(result["returns"]), fmean(result["lengths"])))
+            self.progress |= dict(evaluations=rows, evaluation=result)
+        return result
+
+    def is_best(self) -> bool:
+        """Whether the agent, as it is now, has beaten the one in best/."""
+        result = self.progress.get("evaluation", {})
+        return result.get("global_step") == self.checkpoint.global_step and fmean(result["returns"]) > self.best_return
+
+    def write(self) -> None:
+        path, rows = self.checkpoint.folder / "evals.csv", self.progress.get("evaluations", [])
+        if self.checkpoint.args.eval_interval or path.exists():
+            lines = ["global_step,return,length", *(",".join(map(str, row)) for row in rows), ""]
+            write_atomically(path, "\n".join(lines).encode())
+        if self.is_best():
+            self.folder.mkdir(exist_ok=True)
+            write_atomically(self.folder / self.progress["script"], Path(__file__).read_bytes())
+            write_atomically(self.folder / "eval.json", self.progress["evaluation"])
+            self.checkpoint.save(is_best=True)
+            self.best_return = fmean(self.progress["evaluation"]["returns"])
+
+
+def film(checkpoint: Checkpoint, suffix: str = "") -> Path:
+    path = checkpoint.folder / "videos" / f"step-{checkpoint.global_step:010}{suffix}.mp4"
     path.parent.mkdir(exist_ok=True)
     play(checkpoint.agent, checkpoint.args, 1, path)
     return path
 
 
+def for_evaluation(args: Args) -> Args:
+    seed = args.seed if args.eval_seed is None else args.eval_seed
+    return replace(args, seed=seed, env_kwargs=args.env_kwargs | args.eval_env_kwargs)
+
+
+def evaluates_apart(args: Args) -> bool:
+    """Whether evaluation cannot use the simulator that trains."""
+    return bool(args.eval_interval or args.eval_env_kwargs)
+
+
+def count_side_by_side(args: Args, episodes: int) -> int:
+    """As many environments as training has, or more if they come as a batch; evenly, if they must take turns."""
+    is_in_cpp = env_family(args) != "gymnasium" or args.vectorization == "envpool"
+    is_batch = is_in_cpp or env_spec(args).vector_entry_point and args.vectorization == "auto" and not WRAPPERS
+    most = 1 if args.old_spaces else max(args.num_envs, 128 if is_batch else 1)  # version 0.1.0's scores repeat
+    return math.ceil(episodes / math.ceil(episodes / most))
+
+
 def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> dict[str, Any]:
-    """Every environment plays the same number of whole episodes, so that short ones are not over-counted."""
-    agent, (env_seed, seed) = copy.deepcopy(agent).eval(), seed_stream(args, "evaluation", 2)
-    result: dict[str, Any] = {"returns": [], "lengths": [], "capped": 0}
+    """Which episodes count is settled before they are played, so that short ones are not favoured."""
+    policy, args, played = TrainedPolicy(agent, args), for_evaluation(args), list[tuple]()
+    env_seed, seed, *more_seeds = seed_stream(args, "evaluation", 1 + count_side_by_side(args, episodes))
     with ExitStack() as cleanup:
         cleanup.callback(set_generators, get_generators())  # training goes on as if this had never happened
         seed_generators(seed)
-        vector = cleanup.enter_context(filming(args, env_seed, video) if video else open_envs(args, [env_seed]))
-        envs = Envs(vector, args, device_of(agent.cpu() if vector.num_envs == 1 else agent))
-        for turn in range(math.ceil(episodes / envs.num_envs)):
-            # After `reset`, Gymnasium's async worker would still spend a step on the reset that it owes.
-            if turn and isinstance(vector, gym.vector.AsyncVectorEnv) and envs.is_resetting.all():
-                envs.step(envs.last_action)
-            else:
-                envs.reset()
-            scores, lengths, is_capped = play_one_each(agent, envs, args)
-            kept = slice(None if envs.is_same_step else episodes - turn * envs.num_envs)
-            result["returns"] += scores[kept].tolist()
-            result["lengths"] += lengths[kept].tolist()
-            result["capped"] += int(is_capped[kept].sum())
-    return result
+        opened = (
+            filming(args, env_seed, video) if video else open_envs(args, [env_seed, *more_seeds], evaluates_apart(args))
+        )
+        vector = cleanup.enter_context(opened)
+        envs = Envs(vector, args, device_of(policy.agent.to(device_of(agent) if vector.num_envs > 1 else "cpu")))
+        while len(played) < episodes:
+            envs.reset()
+            played += play_one_each(policy, envs)
+    is_whole = envs.is_same_step and is_simulator(args)
+    returns, lengths, successes, capped = zip(*played[: None if is_whole else episodes], strict=True)
+    result = {"returns": list(returns), "lengths": list(lengths), "capped": sum(capped)}
+    known = [x for x, is_capped in zip(successes, capped, strict=True) if is_capped or not math.isnan(x)]
+    return result | ({} if np.isnan(successes).all() else {"success_rate": fmean(np.nan_to_num(known))})
 
 
 @torch.inference_mode()
-def play_one_each(agent: Agent, envs: Envs, args: Args) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The return and length of each environment's first episode, and whether it was stopped at the cap."""
-    state, is_playing = agent.initial_state(envs.num_envs), np.ones(envs.num_envs, bool)
-    scores, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
-    for length in range(1, args.eval_max_steps + 1):
-        policy, _, state = agent(step := envs.observe() | {"state": state})
-        outcome = envs.step(policy.mode if args.eval_greedy else policy.sample())
-        envs.check_finite(step | outcome, [f"{length} of an evaluation episode"])
+def play_one_each(policy: TrainedPolicy, envs: Envs) -> list[tuple]:
+    """Of each environment's first episode: the return, length and success, and whether it was stopped at the cap."""
+    memory, is_playing = policy.first_memory(envs.num_envs), np.ones(envs.num_envs, bool)
+    scores, lengths, successes = (np.zeros(envs.num_envs, kind) for kind in (float, int, float))
+    for length in range(1, envs.args.eval_max_steps + 1):
+        action, memory = policy.decide(step := memory | envs.observe(), envs.args.eval_greedy)
+        envs.check_finite(step | envs.step(action), [f"{length} of an evaluation episode"])
         scores[is_playing], lengths[is_playing] = NUMPY.copy(envs.score, float)[is_playing], length
+        successes[is_playing] = NUMPY.copy(envs.success, float)[is_playing]
         is_playing[envs.take_episodes().env] = False
         envs.logged.clear()
         if not is_playing.any():
             break
-    return scores, lengths, is_playing
+    return list(zip(*(x.tolist() for x in (scores, lengths, successes, is_playing)), strict=True))
 
 
 @contextmanager
@@ -2871,10 +3187,11 @@ def filming(args: Args, seed: int, path: Path) -> Iterator[VectorEnv]:
         twin = None
         if env_family(args) == "atari" and args.vectorization != "envpool":
             # ALE cannot render, so a twin with the same seed plays the same game in colour.
-            colour = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
+            colour: Any = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
             twin = cleanup.enter_context(open_envs(args, [seed], **colour))
             twin.reset()
-        envs = cleanup.enter_context(open_envs(args, [seed], **({} if twin else {"render_mode": "rgb_array"})))
+        camera: Any = {} if twin else {"render_mode": "rgb_array"}
+        envs = cleanup.enter_context(open_envs(args, [seed], **camera))
         fps = envs.metadata.get("render_fps", 15)
         writer = cleanup.enter_context(imageio.get_writer(path, format="FFMPEG", fps=fps, macro_block_size=2))
 
@@ -2887,14 +3204,48 @@ def filming(args: Args, seed: int, path: Path) -> Iterator[VectorEnv]:
         yield Filmed(envs)
 
 
-def check_video(agent: Agent, args: Args) -> None:
-    """Film one step, so that a missing renderer or encoder shows up now rather than hours in."""
-    if not args.capture_video:
+def check_evaluation(agent: Agent, args: Args) -> None:
+    """Try a step of what is to come, so that whatever fails does so now rather than hours in."""
+    args = replace(args, eval_max_steps=1)
+    if args.eval_env_kwargs:
+        check_eval_kwargs(agent, args)
+    if args.capture_video:
+        check_video(agent, args)
+    elif args.eval_interval and not args.eval_only:
+        play(agent, args, 1)  # an error here is the environment's own, or that of a simulator that starts only once
+    if args.eval_only or is_simulator(args) or not (args.capture_video or args.eval_interval):
         return
+    try:  # in training, these environments come and go beside the others
+        with caller_undisturbed(), open_envs(args, [0]) as vector:
+            (envs := Envs(vector, args, torch.device("cpu"))).reset()
+            play(agent, args, 1)
+            play_one_each(TrainedPolicy(agent, args), envs)
+    except Exception as error:
+        flag = "--eval-interval" if args.eval_interval else "--capture-video"
+        raise UsageError(
+            f"{flag} needs a second {args.env_id} beside those that train, and that fails: {error!r}\n"
+            "Use --vectorization async, or evaluate and film afterwards with --eval-only"
+        ) from error
+
+
+def check_eval_kwargs(agent: Any, args: Args) -> None:
+    def layout(seen: Space, done: Space) -> tuple:
+        return done, [(x.key, x.given_shape, x.shape, x.dtype, x.is_picture) for x in observed_parts(seen, args)]
+
+    try:
+        with caller_undisturbed():
+            spaces = env_spaces(for_evaluation(args), is_apart=True)
+    except UsageError as error:
+        raise UsageError(f"with --eval-env-kwargs, {error}") from error
+    if layout(*spaces) != layout(*agent.env_spaces):
+        ours, theirs = (textwrap.shorten(" and ".join(map(str, x)), 300) for x in (agent.env_spaces, spaces))
+        raise UsageError(f"--eval-env-kwargs must keep the spaces that the agent knows, {ours}, and gives {theirs}")
+
+
+def check_video(agent: Agent, args: Args) -> None:
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    args = replace(args, eval_max_steps=1)
     play(agent, args, 1)  # an error without the camera is the environment's own
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -2906,28 +3257,18 @@ def check_video(agent: Agent, args: Args) -> None:
             f"--capture-video cannot film {args.env_id}: {error!r}\nIt needs the '.[video]' extra, an environment "
             "that renders rgb_array and, for MuJoCo, EGL (or OSMesa, with MUJOCO_GL=osmesa)"
         ) from error
-    if args.eval_only or is_simulator(args):
-        return
-    try:  # in training, the filmed environment comes and goes beside the others
-        with caller_undisturbed(), open_envs(args, [0]) as vector:
-            (envs := Envs(vector, args, device_of(agent))).reset()
-            play(agent, args, 1)
-            play_one_each(copy.deepcopy(agent).eval(), envs, args)
-    except Exception as error:
-        raise UsageError(
-            f"--capture-video needs a second {args.env_id} beside those that train, and that fails: {error!r}\n"
-            "Use --vectorization async, or film afterwards with --eval-only --capture-video"
-        ) from error
 
 
 # ---- Entry points ----------------------------------------------------------------------------------------------------
 
 
-def for_callers(method: Callable[[Args], dict[str, Any]]) -> Any:
+def for_callers(method: Callable[..., dict[str, Any]]) -> Any:
     @wraps(method)
-    def wrapped(args: Args) -> dict[str, Any]:
+    def wrapped(args: Args, callback: Callback | None = None) -> dict[str, Any]:
+        if not (callback is None or callable(callback)):
+            raise UsageError(f"the callback must be a function of global_step and metrics, not {callback!r}")
         with caller_undisturbed(), keeping_simulator():
-            return method(resolve(args))
+            return method(resolve(args), callback)
 
     return wrapped
 

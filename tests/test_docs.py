@@ -49,6 +49,32 @@ def test_from_a_copy_to_a_figure():
     assert "| clip-coef=0.1 | 3 |" in table and "| clip-coef=0.3 | 3 |" in table and Path(plot[-1]).exists()
 
 
+@pytest.mark.slow
+def test_from_a_run_to_a_policy():
+    def python(program):
+        return subprocess.check_output([sys.executable, "-c", program], text=True).split()
+
+    train, best, procgen, seen, export = (words[1:] for words in commands("docs/policies.md"))
+    called, loaded, exported = re.findall(r"```python\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.DOTALL)
+    assert int(python(called)[-2]) < 200_000 and float(python(loaded + "print(score)")[-1]) > 400
+
+    script = Script(ROOT / "ppo.py")
+    script.run(shlex.join(train[1:]), "--total-timesteps 4000 --eval-interval 2000")
+    assert "over 100 episodes" in script.run(shlex.join(best[1:])).output
+    assert Job(ROOT / export[0], export[1:]).wait() == 0
+    score = python(exported + "import sys; assert 'torch' not in sys.modules; print(score)")[-1]
+    expected = python(loaded.replace("cartpole", "pendulum").replace("CartPole", "Pendulum") + "print(score)")[-1]
+    assert float(score) == pytest.approx(float(expected), rel=1e-3)
+
+    script.run(shlex.join(procgen[1:]), SMALL, "--num-envs 2")
+    assert "Evaluation: return" in script.run(shlex.join(seen[1:])).output
+    args, levels = script.module.parse_args(seen[1:3]), []
+    for each in args, script.module.for_evaluation(args):
+        with script.module.open_envs(each, list(range(20))) as envs:
+            levels.append(envs.reset()[1]["level_seed"])
+    assert levels[0].max() < 200 < levels[1].min()
+
+
 def test_links():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/results/*.md")]:
         for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):

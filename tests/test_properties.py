@@ -65,10 +65,11 @@ class Witness(gym.Env):
 
     def __init__(self):
         self.observation_space, self.action_space = TASK["obs"], TASK["action"]
+        self.resets = 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.score, self.length = 0.0, 0
+        self.score, self.length, self.resets = 0.0, 0, self.resets + 1
         return self.observe(), {}
 
     def observe(self):
@@ -82,11 +83,18 @@ class Witness(gym.Env):
         terminated, truncated = bool(self.np_random.random() < chance), self.length == limit
         if terminated or truncated:
             with open(TASK["log"], "a") as log:
-                log.write(json.dumps([self.score, self.length]) + "\n")
+                log.write(json.dumps([self.score, self.length, self.resets]) + "\n")
         return self.observe(), reward, terminated, truncated, {}
 
 
 gym.register("Witness-v0", Witness, vector_entry_point=lambda num_envs: Batched(num_envs, Witness))
+
+
+def witnessed():
+    """The episodes since the last call, each with the count of its environment's resets."""
+    lines = TASK["log"].read_text().splitlines()
+    TASK["log"].unlink()
+    return [tuple(json.loads(line)) for line in lines]
 
 
 def continue_and_compare(script, flags, folder):
@@ -128,10 +136,10 @@ def test_actions_are_legal_returns_are_true_and_nothing_is_lost(name, kind, obs,
         f"--env-id Witness-v0 --vectorization {kind} --num-envs 2 --lstm-size {lstm} --hidden-size 4 --init-log-std 1"
     )
     run = continue_and_compare(script, [flags], folder / "run")
-    result = script.module.train(script.module.Args(run_dir=run.path, eval_only=True, eval_episodes=3))
-    true = [tuple(json.loads(line)) for line in TASK["log"].read_text().splitlines()]
-    assert Counter(true[:-3]) == Counter(map(tuple, run.episodes()[:, 1:3].tolist()))
-    assert true[-3:] == list(zip(result["returns"], result["lengths"], strict=True))
+    assert Counter(x[:2] for x in witnessed()) == Counter(map(tuple, run.episodes()[:, 1:3].tolist()))
+    result = script.module.train(script.module.Args(run_dir=run.path, eval_only=True, eval_episodes=2))
+    firsts = [x[:2] for x in witnessed() if x[2] == 2]  # the first reset only seeds
+    assert sorted(firsts) == sorted(zip(result["returns"], result["lengths"], strict=True))
 
 
 @plumbing

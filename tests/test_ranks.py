@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from harness import ROOT, Folder, Job, Script, has_clean_logs, same_weights, wait_until
+from test_during_a_run import TRAP, evals, has_the_best
 from test_simulators import diary
 
 import ppo_multigpu
@@ -256,3 +257,21 @@ def test_masks_and_mixed_actions():
     assert len(succeed(torchrun(2, SMALL, flags, {"space": "mixed"})).episodes()) > 10
     job = torchrun(2, SMALL, flags, "--run-dir stuck", {"fault": [0] * 5, "after": 9})
     assert job.wait() != 0 and job.output.count("no legal action") == 1, job.output
+
+
+def test_two_ranks_evaluate_without_changing_training_and_one_continues():
+    plain = Folder(shutil.move(succeed(torchrun(2, SMALL, TRAP, "--eval-interval 0")).path, "plain"))
+    run = succeed(torchrun(2, SMALL, TRAP))
+    assert same_weights(plain, run) and has_the_best(run)
+    Script(SCRIPT).run("--run-dir run --total-timesteps 192")
+    assert has_the_best(run) and evals(run)[:, 0].tolist() == list(range(16, 193, 16))
+
+
+def test_a_callback_on_any_rank_ends_them_all():
+    Path("caller.py").write_text(
+        "import os, ppo_multigpu as script\n"
+        "def callback(step, metrics):\n"
+        "    return os.environ['RANK'] == '1' and step >= 32 and 'eval/episodic_return' in metrics\n"
+        "script.train(script.parse_args(), callback)\n"
+    )
+    assert succeed(torchrun(2, SMALL, TRAP, script="caller.py")).json("summary")["global_step"] == 32

@@ -1,0 +1,210 @@
+"""`load_policy`, held against what a run's own evaluation did."""
+
+import importlib
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import test_properties
+import torch
+from diaries import assert_same_action, evaluated_episodes
+from gymnasium import spaces
+from harness import ROOT, Script, plumbing
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from probes import as_arrays
+from test_properties import nested, simple_spaces
+from test_released import STORED, each_network, opened
+
+import ppo
+
+
+def trained(script, *flags):
+    folder = Path(tempfile.mkdtemp(dir="."), "run")
+    script.module.train(script.args("--learning-rate 0.02 --hidden-size 8", *flags, "--run-dir", folder))
+    return folder
+
+
+def check_against_evaluation(script, run, greedy=True, **flags):
+    policy = script.module.load_policy(run)
+    for episode in evaluated_episodes(script.module, run, eval_greedy=greedy, **flags):
+        policy.reset()
+        for obs, info, action in episode:
+            assert_same_action(policy(obs, greedy, info.get("action_mask")), action)
+
+
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_it_acts_as_evaluation_did(script, lstm_size):
+    run = trained(script, f"--env-id probes:Random-v0 --lstm-size {lstm_size}", {"obs": "nested", "action": "box"})
+    check_against_evaluation(script, run)
+    check_against_evaluation(script, run, greedy=False, eval_episodes=1)
+
+
+@plumbing
+@pytest.mark.slow
+@settings(max_examples=int(os.environ.get("EXAMPLES", 15)), suppress_health_check=list(HealthCheck))
+@given(obs=nested(simple_spaces | st.just(spaces.Discrete(5000))), action=nested(simple_spaces), lstm=st.booleans())
+def test_on_drawn_spaces(script, obs, action, lstm):
+    test_properties.TASK.update(obs=obs, action=action, ends=(0, 4), reward=1, log=os.devnull)
+    run = trained(script, f"--env-id Witness-v0 --vectorization sync --lstm-size {3 * lstm} --total-timesteps 1")
+    check_against_evaluation(script, run)
+    assert action.contains(as_arrays(script.module.load_policy(run)(obs.sample(), greedy=False)))
+
+
+@given(space=nested(simple_spaces))
+def test_a_stored_space_is_the_same_space(space):
+    torch.save(ppo.pack_space(space), "space")
+    restored = ppo.unpack_space(torch.load("space", weights_only=True))
+    assert restored == space and list(ppo.leaves(restored)) == list(ppo.leaves(space))
+    for (_, ours), (_, theirs) in zip(ppo.leaves(restored).values(), ppo.leaves(space).values(), strict=True):
+        for name in "low", "high", "bounded_below", "bounded_above", "dtype", "shape":
+            assert np.array_equal(getattr(ours, name, 0), getattr(theirs, name, 0))
+
+
+def test_a_dict_keeps_an_order_that_is_not_alphabetical():
+    space = spaces.Dict([("z", spaces.Discrete(2)), (1, spaces.Text(3)), ("a", spaces.Discrete(3))])
+    assert list(ppo.unpack_space(ppo.pack_space(space))) == ["z", 1, "a"]
+
+
+@plumbing
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--env-id minigrid:MiniGrid-Empty-5x5-v0", {"max_steps": 5}],
+        ["--env-id probes:Random-v0", {"obs": "picture"}],
+        ["--env-id masked_envs:Masked-v0 --mask-actions --lstm-size 4", {"space": "mixed", "form": "nested"}],
+        ["--env-id masked_envs:Masked-v0 --mask-actions", {"space": "multi", "place": "obs", "form": "tuple"}],
+        ["--env-id Taxi-v4 --mask-actions", {"max_episode_steps": 9}],
+    ],
+    ids=["text", "picture", "nested mask", "mask in obs", "taxi"],
+)
+def test_other_kinds(script, flags):
+    check_against_evaluation(script, trained(script, *flags))
+
+
+@each_network
+def test_a_released_run_gives_the_released_actions(name):
+    run, script, answers = opened(name)
+    flags, before = run.checkpoint()["args"], run.contents()
+    env = gym.make("probes:Playback-v0", observations=answers["observations"].item(), **flags["env_kwargs"])
+    policy, actions = script.module.load_policy(run.path), []
+    for _ in range(3):
+        policy.reset()
+        obs, _ = env.reset()
+        for _ in range(4):
+            actions.append(policy(obs))
+            obs, *_ = env.step(actions[-1])
+    assert np.array(actions) == pytest.approx(answers["actions"], rel=1e-5, abs=1e-6) and run.contents() == before
+
+
+@plumbing
+def test_it_needs_no_simulator_and_no_privileged_key_and_gives_tensors_for_tensors(script, monkeypatch):
+    run = trained(script, "--env-id simulators:Scripted-v0 --critic-obs secret --lstm-size 4")
+    monkeypatch.setattr(script.module, "env_family", None)  # the first step to any environment
+    action = script.module.load_policy(run)({"clock": torch.zeros(5, 2), "index": torch.ones(5).long()}, batched=True)
+    assert (type(action), action.shape, action.dtype) == (torch.Tensor, (5,), torch.int64)
+
+
+@plumbing
+def test_it_disturbs_no_generator_and_draws_fresh_noise(script):
+    def draws(between):
+        random.seed(5), np.random.seed(5), torch.manual_seed(5)
+        between()
+        return random.random(), np.random.random(), torch.rand(1).item()
+
+    def use():
+        policy = script.module.load_policy(run)
+        assert len({policy(np.zeros(3), greedy=False).item() for _ in range(5)}) > 2
+
+    run = trained(script, "--env-id Pendulum-v1")
+    assert draws(use) == draws(lambda: None)
+
+
+@plumbing
+def test_a_batch_is_its_rows_and_a_reset_clears_only_those_named(script):
+    run, rng = trained(script, "--env-id Pendulum-v1 --lstm-size 4"), np.random.default_rng(0)
+    batch, *singles = (script.module.load_policy(run) for _ in range(4))
+    for rows in [], [], [1], np.array([True, False, True]), torch.tensor([2]), np.zeros(3, bool):
+        batch.reset(rows)
+        for row in np.arange(3)[np.asarray(rows) if len(rows) else []]:
+            singles[row].reset()
+        obs = rng.normal(size=(3, 3))
+        assert_same_action(
+            batch(obs, batched=True), np.stack([policy(x) for policy, x in zip(singles, obs, strict=True)])
+        )
+    assert singles[0](obs[0]) != singles[0](obs[0]), "it has no memory"
+    with pytest.raises(ValueError, match="remembers 3 episodes, and got 1"):
+        batch(obs[0])
+
+
+@plumbing
+def test_bad_calls(script):
+    pendulum, taxi = (
+        script.module.load_policy(trained(script, "--env-id", env)) for env in ("Pendulum-v1", "Taxi-v4 --mask-actions")
+    )
+    calls = {
+        r"shape \(4,\), and the policy takes \(3,\)": lambda: pendulum(np.zeros(4)),
+        r"shape \(3, 3\), and the policy takes \(3,\): for a batch": lambda: pendulum(np.zeros((3, 3))),
+        r"shape \(3,\), and the policy takes \(1, 3\)": lambda: pendulum(np.zeros(3), batched=True),
+        "no array for obs": lambda: pendulum((np.zeros(3), {})),
+        "not a finite number": lambda: pendulum([0, np.nan, 0]),
+        "needs a discrete action": lambda: pendulum(np.zeros(3), action_mask=[1]),
+        "pass action_mask=": lambda: taxi(3),
+        "the policy got 500": lambda: taxi(500, action_mask=np.ones(6)),
+        "the policy got 1.5": lambda: taxi(1.5, action_mask=np.ones(6)),
+        "size 5, but Discrete.6. needs 6": lambda: taxi(3, action_mask=np.ones(5)),
+        "no legal action": lambda: taxi(3, action_mask=np.zeros(6)),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert taxi([1, 2], action_mask=np.eye(6)[[4, 2]], batched=True).tolist() == [4, 2]
+    assert {taxi(3, action_mask=[0, 0, 0, 0, 0, 1]): "it can be a key"} == {5: "it can be a key"}
+    with pytest.raises(script.module.UsageError, match="no checkpoint.pt in nowhere"):
+        script.module.load_policy("nowhere")
+
+
+EDITS = {
+    "the loss": ("- args.ent_coef * entropy", "- 2 * args.ent_coef * entropy"),
+    "a layer": ("Activation()])", "nn.LayerNorm(outputs), Activation()])"),
+    "no weight": ('{"tanh": nn.Tanh', '{"tanh": nn.GELU'),
+}
+
+
+def edited(name, edit):
+    source, (old, new) = (ROOT / "ppo.py").read_text(), EDITS[edit]
+    assert old in source
+    Path(name).write_text(source.replace(old, new))
+    return Script(name)
+
+
+@pytest.mark.parametrize(("name", "edit"), [("mine", "the loss"), ("ppo", "a layer"), ("ppo", "no weight")])
+def test_an_edited_copys_run_loads_through_that_copy_alone(name, edit, monkeypatch):
+    run = edited(f"{name}.py", edit).train(Script(ROOT / "ppo.py").small(), "--env-id Pendulum-v1", folder="run")
+    with pytest.raises(ppo.UsageError, match=f"the run keeps as run/{name}.py"):
+        ppo.load_policy("run")
+    monkeypatch.syspath_prepend(".")
+    shutil.copy(run.path / f"{name}.py", alias := f"copy_{edit.replace(' ', '_')}.py")
+    importlib.invalidate_caches()
+    check_against_evaluation(Script(alias), run.path, env_kwargs={}, eval_env_kwargs={"max_episode_steps": 3})
+
+
+def test_one_of_the_four_loads_anothers_run_or_names_it():
+    ppg = Script(ROOT / "ppg.py")
+    check_against_evaluation(Script(ROOT / "ppo.py"), trained(ppg))
+    with pytest.raises(ppo.UsageError, match="differs at value_.*run/ppg.py"):
+        ppo.load_policy(trained(ppg, "--lstm-size 4"))
+
+
+def test_a_run_of_a_released_copy_is_converted_as_its_message_says():
+    shutil.copy(STORED / "ppo-box/ppo.py", "mine.py")
+    Script("mine.py").train(Script(ROOT / "ppo.py").small(), folder="run")
+    with pytest.raises(ppo.UsageError, match="run/mine.py has no load_policy: .*--run-dir"):
+        ppo.load_policy("run")
+    ppo.train(ppo.Args(run_dir="run"))
+    check_against_evaluation(Script(ROOT / "ppo.py"), "run")
