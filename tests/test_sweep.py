@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import signal
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ROOT, Folder, wait_until, words
+from harness import ROOT, SCRIPTS, Folder, wait_until, words
 
 SWEEP = [sys.executable, ROOT / "tools/sweep.py", "--out", "my runs"]
 SMALL = ["--", ROOT / "a2c_gae.py", "--num-envs 2 --num-steps 8 --eval-episodes 0 --no-cuda"]
@@ -46,6 +47,48 @@ def test_a_grid_value_may_be_a_list():
 )
 def test_bad_requests(flags, message):
     assert message in sweep(*flags, code=2) and os.listdir() == []
+
+
+@pytest.mark.slow
+def test_flags_from_a_file_reach_every_run():
+    flags = {"init-log-std": -1e-05, "lstm-size": 4, "activation": "relu", "norm-obs": False, "clip-reward": True}
+    flags |= {"mlp-layers": [8, 4], "critic-obs": [], "env-kwargs": {"max_episode_steps": 5}, "hidden-size": None}
+    Path("best.json").write_text(json.dumps(flags))
+    sweep("--seeds 1 2 --flags-from best.json", *SMALL, "--total-timesteps 16")
+    for seed in 1, 2:
+        stored = Folder(f"my runs/seed={seed}").json("config")["args"]
+        assert {name: stored[name.replace("-", "_")] for name in flags} == flags
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"gamma": 0.9}', "--gamma is set twice"),
+        ('{"num_envs": 4}', "--num-envs is set twice"),
+        ('{"cuda": true}', "--cuda is set twice"),
+        ('{"seed": 4}', "--seed is set twice"),
+        ('{"": 4}', "does not map flags"),
+        ("[1]", "does not map flags"),
+        ("{", "cannot read best.json"),
+        (None, "cannot read best.json"),
+    ],
+)
+def test_a_bad_file_of_flags(content, message):
+    if content:
+        Path("best.json").write_text(content)
+    output = sweep("--grid gamma=0.8 --flags-from best.json", *SMALL, code=2)
+    assert message in output and "Traceback" not in output and not Path("my runs").exists()
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_installed_script_is_found_by_name_unless_there_is_one_here(name):
+    def found():
+        return [shlex.split(sweep("--dry-run --", given))[1] for given in (name, f"{name}.py")]
+
+    os.mkdir(name)  # such as an earlier --out
+    assert found() == [str(ROOT / f"{name}.py")] * 2
+    Path(f"{name}.py").touch()
+    assert found() == [f"{name}.py"] * 2
 
 
 def test_each_listed_gpu_holds_one_run_at_a_time():

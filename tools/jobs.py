@@ -16,6 +16,10 @@ CGROUP = Path("/sys/fs/cgroup")
 SCRIPTS = "ppo", "ppg", "a2c_gae", "ppo_multigpu"
 
 
+class UsageError(Exception):
+    """Bad input. The message gives the cause and the remedy."""
+
+
 @dataclass
 class Job:
     folder: Path
@@ -50,6 +54,9 @@ class Job:
         except (OSError, ValueError, KeyError):
             return set()
 
+    def last_lines(self) -> list[str]:
+        return self.log.read_text(errors="replace").strip().splitlines()[-3:] if self.log.exists() else []
+
     def start(self, gpu: str | None, at_once: int) -> subprocess.Popen:
         environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
         environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
@@ -78,6 +85,23 @@ def flag_names(command: list[str]) -> set[str]:
 def as_flags(name: str, value: str) -> list[str]:
     words = value.split() if name in ("mlp-layers", "critic-obs", "log-info") else [value]
     return {"true": [f"--{name}"], "false": [f"--no-{name}"]}.get(value.lower(), [f"--{name}", *words])
+
+
+def read_flags(path: Path) -> list[str]:
+    """The flags in a JSON file of names and values, such as the tuner's best.json."""
+    remedy = 'give a file like {"learning-rate": 0.001, "norm-obs": true}'
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {path} ({error}): {remedy}") from error
+    if not isinstance(settings, dict) or not all(re.fullmatch(r"-*[A-Za-z][\w.-]*", name) for name in settings):
+        raise UsageError(f"{path} does not map flags to values: {remedy}")
+    flags = []
+    for key, value in settings.items():
+        name, values = key.lstrip("-").replace("_", "-"), value if isinstance(value, list) else [value]
+        words = [json.dumps(x) if isinstance(x, dict) else str(x) for x in values]
+        flags += [f"--{name}", *words] if isinstance(value, list) else as_flags(name, words[0])
+    return flags
 
 
 def folder_name(settings: dict[str, str]) -> str:

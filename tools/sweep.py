@@ -3,13 +3,14 @@
     python tools/sweep.py --out runs/clip --seeds 1 2 3 --grid clip-coef=0.1,0.3 -- my_ppo.py --env-id Acrobot-v1
 
 Each run gets a folder under --out, with its output in a .log file beside it. The same command, run again,
-continues the runs that are unfinished.
+continues the runs that are unfinished. With --slurm it submits them as a job array, and shows each run's state.
 """
 
 import argparse
 import itertools
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -18,7 +19,8 @@ import time
 from pathlib import Path
 
 import filelock
-from jobs import Job, as_flags, count_cores, flag_names, folder_name
+import slurm
+from jobs import Job, UsageError, as_flags, count_cores, find_script, flag_names, folder_name, read_flags
 from tqdm import tqdm
 
 
@@ -34,6 +36,15 @@ def grid_axis(text: str) -> tuple[str, list[str]]:
     if not name or not all(values):
         raise argparse.ArgumentTypeError(f"{text} should look like clip-coef=0.1,0.3")
     return name, list(dict.fromkeys(values))
+
+
+def sbatch_option(text: str) -> str:
+    """`mem=8G` as `--mem=8G`."""
+    if not (match := re.fullmatch(r"(?:--)?(([a-z][a-z-]+)(=.+)?)", text)):
+        raise argparse.ArgumentTypeError(f"{text} should be a long option of sbatch, like mem=8G or exclusive")
+    if match[2] in slurm.RESERVED:
+        raise argparse.ArgumentTypeError(f"a sweep could not follow its runs with your {match[2]}: leave it out")
+    return f"--{match[1]}"
 
 
 def make_jobs(args: argparse.Namespace) -> list[Job]:
@@ -85,8 +96,7 @@ def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
             process.terminate()
     print(f"{sum(job.is_finished() for job in jobs)} of {len(jobs)} runs are finished.")
     for job in failed:
-        last_lines = job.log.read_text(errors="replace").strip().splitlines()[-3:]
-        print(f"\nFailed: {job.log}", *last_lines, sep="\n    ", file=sys.stderr)
+        print(f"\nFailed: {job.log}", *job.last_lines(), sep="\n    ", file=sys.stderr)
     if signals:
         print("Run the same command to continue.")
     return 128 + signals[0] if signals else int(bool(failed))
@@ -105,12 +115,32 @@ def parse_args() -> argparse.Namespace:
         metavar="FLAG=A,B",
         help="values to try for a flag; true and false turn a switch on and off",
     )
-    parser.add_argument("--gpus", nargs="+", metavar="ID", help="one run on each; list one twice for two runs on it")
-    parser.add_argument("--jobs", type=int, help="runs at once; default: one for each core, or for each listed GPU")
-    parser.add_argument("--dry-run", action="store_true", help="print the commands, one a line, and run nothing")
+    parser.add_argument("--flags-from", type=Path, metavar="FILE", help="more flags for every run: a tuner's best.json")
+    parser.add_argument(
+        "--gpus",
+        nargs="+",
+        metavar="ID",
+        help="one run on each; list one twice for two runs on it. With --slurm, how many a run gets: 1 or a100:1",
+    )
+    parser.add_argument("--jobs", type=int, help="runs at once; default: one a core or listed GPU, or all with --slurm")
+    parser.add_argument("--dry-run", action="store_true", help="print the commands or the batch script; run nothing")
     parser.add_argument("command", nargs="+", help="after --: the script, and the flags that all runs share")
+    cluster = parser.add_argument_group("on a cluster")
+    cluster.add_argument("--slurm", action="store_true", help="submit what is neither finished nor queued, and return")
+    cluster.add_argument("--partition", help="default: the cluster's")
+    cluster.add_argument("--time", help="such as 4:00:00; a run that needs longer saves, and is queued again")
+    cluster.add_argument(
+        "--sbatch",
+        type=sbatch_option,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="OPTION=X",
+        help="any other options for sbatch, without their dashes: mem=8G cpus-per-task=4",
+    )
     args = parser.parse_args()
 
+    args.command[0] = find_script(args.command[0])
     if not os.path.isfile(args.command[0]):
         parser.error(f"there is no script {args.command[0]}: give its path after --")
     if args.jobs is not None and args.jobs < 1:
@@ -119,36 +149,67 @@ def parse_args() -> argparse.Namespace:
     for name in taken:
         if taken.count(name) > 1 or name in flag_names(args.command):
             parser.error(f"--{name} is set twice: use --seeds for seeds, --out for folders, and each --grid flag once")
+    flags = read_flags(args.flags_from) if args.flags_from else []
+    if twice := flag_names(flags) & {*taken, *flag_names(args.command)}:
+        parser.error(f"--{min(twice)} is set twice, by the sweep and in {args.flags_from}: remove it from one")
+    args.command += flags
+    if not args.slurm and (args.partition or args.time or args.sbatch):
+        parser.error("--partition, --time and --sbatch are for a cluster: add --slurm, or leave them out")
+    if args.slurm and args.gpus and not re.fullmatch(r"(\S+:)?[1-9]\d*", " ".join(args.gpus)):
+        parser.error("with --slurm, --gpus is how many a run gets, as Slurm chooses which: use --gpus 1")
     return args
 
 
-def main() -> int:
-    args = parse_args()
-    jobs = make_jobs(args)
-    if args.dry_run:
-        print(*(shlex.join(job.command) for job in jobs), sep="\n")
-        return 0
+def sbatch_options(args: argparse.Namespace) -> list[str]:
+    named = {"partition": args.partition, "time": args.time, "gpus": args.gpus and args.gpus[0]}
+    return [*(f"--{name}={value}" for name, value in named.items() if value), *args.sbatch]
+
+
+def check_folders(jobs: list[Job]) -> None:
     for job in filter(Job.is_from_another_script, jobs):
         if (job.folder / "summary.json").exists():  # its result would pass for this script's
-            print(f"Error: another script finished {job.folder}: use a new --out, or the copy there", file=sys.stderr)
-            return 2
+            raise UsageError(f"another script finished {job.folder}: use a new --out, or the copy there")
         print(f"Warning: another script, or an earlier edit, started {job.folder}", file=sys.stderr)
     for job in jobs:
         if not job.is_finished() and (dropped := job.dropped_flags()):
-            print(f"Error: {job.folder} ran with --{min(dropped)}: give it again, or use a new --out", file=sys.stderr)
-            return 2
-    gpus = ",".join(args.gpus).split(",") if args.gpus else []
-    count = min(len(jobs), args.jobs or len(gpus) or count_cores())
+            raise UsageError(f"{job.folder} ran with --{min(dropped)}: give it again, or use a new --out")
+
+
+def sweep(args: argparse.Namespace) -> int:
+    jobs = make_jobs(args)
+    if args.dry_run and args.slurm:
+        print(slurm.dry_run(args.out, jobs, sbatch_options(args), args.jobs), end="")
+        return 0
+    if args.dry_run:
+        print(*(shlex.join(job.command) for job in jobs), sep="\n")
+        return 0
+    if args.slurm:
+        slurm.check_installed()
+    check_folders(jobs)
     lock = filelock.FileLock(args.out / ".lock", timeout=0)
     try:
         args.out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        if args.slurm:
+            slurm.run_jobs(args.out, jobs, sbatch_options(args), args.jobs)
+            return 0
     except OSError as error:
         busy = f"another sweep is using it. If none is alive, remove {lock.lock_file}"
         cause = busy if isinstance(error, filelock.Timeout) else error
-        print(f"Error: cannot use --out {args.out}: {cause}", file=sys.stderr)
-        return 2
+        raise UsageError(f"cannot use --out {args.out}: {cause}") from error
+    for folder, state in slurm.queued(args.out, jobs).items():
+        raise UsageError(f"{folder} is {state}: add --slurm, or stop the sweep's jobs with scancel first")
+    gpus = ",".join(args.gpus).split(",") if args.gpus else []
+    count = min(len(jobs), args.jobs or len(gpus) or count_cores())
     return run_jobs(jobs, [gpus[i % len(gpus)] if gpus else None for i in range(count)])
+
+
+def main() -> int:
+    try:
+        return sweep(parse_args())
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
 
 
 if __name__ == "__main__":
