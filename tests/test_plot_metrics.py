@@ -68,11 +68,13 @@ def test_other_ways_to_evaluate_part_only_the_evaluations(monkeypatch, capsys, c
 
 def test_a_real_run_that_was_continued():
     script = Script(ROOT / "ppo.py")
-    for budget in 96, 192:
+    for budget, interval in (96, 32), (192, 0):
         flags = f"--env-id probes:Counter-v0 --total-timesteps {budget} --log-interval 1 --run-dir runs/a"
-        script.module.train(script.args(f"{flags} --eval-episodes 2"))
+        script.module.train(script.args(f"{flags} --eval-episodes 2 --eval-interval {interval}"))
     steps = [step for step, _, _ in points("losses/value_loss")[0]]
     assert steps == list(range(int(steps[0]), 193, int(steps[0])))
     returns = json.loads(Path("runs/a/eval.json").read_text())["returns"]
     for metric in "eval", "eval/episodic_return":
-        assert points(metric)[0][-1][::2] == pytest.approx([192, sum(returns) / len(returns)])
+        (curve,) = points(metric)  # best/ is no run
+        assert [step for step, _, _ in curve if step] == [32, 64, 96, 192]
+        assert curve[-1][::2] == pytest.approx([192, sum(returns) / len(returns)])

@@ -15,6 +15,7 @@ from run_folders import Run
 
 WIDTH, LINE = 6.75, 0.135  # in inches: the text of a page, and a line of small print
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]  # colour-blind safe
+DASHES = {"-": "o", "--": "s", "-.": "^"}  # once the colours run out; each with its marker for a lone point
 STYLE: Any = {"font.size": 8, "axes.titlesize": 8.5, "legend.fontsize": 7.5, "legend.frameon": False}
 STYLE |= {"pdf.fonttype": 42, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 STYLE |= {"axes.grid": True, "grid.alpha": 0.25, "axes.axisbelow": True, "savefig.dpi": 250}
@@ -23,7 +24,7 @@ STYLE |= {"figure.constrained_layout.h_pad": 0.07, "figure.constrained_layout.ws
 
 def look(index: int) -> dict[str, str]:
     dashes, colour = divmod(index, len(COLOURS))
-    return dict(color=COLOURS[colour], linestyle=["-", "--", "-."][dashes % 3])
+    return dict(color=COLOURS[colour], linestyle=list(DASHES)[dashes % 3])
 
 
 def wrap(text: str, inches: float) -> str:
@@ -82,7 +83,8 @@ def draw_group(axes: Any, group: Group, style: dict[str, str], x: str, window: i
     axes.fill_between(grid, low, high, color=style["color"], alpha=0.18, linewidth=0)
     if start == stop:  # a single evaluation
         axes.vlines(start, low[0], high[0], color=style["color"], alpha=0.4, linewidth=3)
-    return axes.plot(grid, centre, linewidth=1.2, marker="o" if start == stop else "", markersize=4, **style)[0]
+    marker = DASHES[style["linestyle"]] if start == stop else ""
+    return axes.plot(grid, centre, linewidth=1.2, marker=marker, markersize=4, **style)[0]
 
 
 def draw_curves(

@@ -65,15 +65,15 @@ def with_points(run: Run, values: dict[int, float]) -> Run:
 
 def read_evaluations(run: Run) -> dict[int, float]:
     """The mean return by step. Without --eval-interval, a run has only its latest evaluation."""
+    returns = {}
     if (path := run.folder / "evals.csv").exists():
         table = read_episodes(path, run.is_finished, ["global_step", "return"])
-        if len(table):
-            return dict(zip(table["global_step"], table["return"], strict=True))
-    if not (path := run.folder / "eval.json").exists():
-        return {}
+        returns = dict(zip(table["global_step"], table["return"], strict=True))
+    if not (path := run.folder / "eval.json").exists() or (returns and not run.is_finished):
+        return returns
     try:
         latest = json.loads(path.read_bytes())
-        return {int(latest["global_step"]): sum(latest["returns"]) / len(latest["returns"])}
+        return {int(latest["global_step"]): sum(latest["returns"]) / len(latest["returns"])} | returns
     except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
         raise ReadError(f"cannot read {path} ({error!r}): evaluate the run again with --eval-only") from error
 

@@ -46,12 +46,13 @@ def match(tasks: list[list[Group]], flags: list[str]) -> list[Match]:
         recipes = [(recipe_of(group, flags), group) for group in task]
         longer = [
             (both, [*members, group])
-            for earlier, members in [*found, *((recipe, []) for recipe, _ in recipes)]
+            for earlier, members in found
             for recipe, group in recipes
             if all((both := {flag: earlier[flag] & recipe[flag] for flag in flags}).values())
         ]
+        found += longer + [(recipe, [group]) for recipe, group in recipes]
         best: dict[str, Match] = {}  # of equal recipes, the one with the most tasks
-        for recipe, members in sorted(found + longer, key=lambda pair: -len(pair[1])):
+        for recipe, members in sorted(found, key=lambda pair: -len(pair[1])):
             best.setdefault(str([sorted(ways) for ways in recipe.values()]), (recipe, members))
         found = list(best.values())
     chosen: list[Match] = []
