@@ -164,13 +164,14 @@ def test_a_signal_before_any_progress(number, job, state, is_requeued):
 
 
 @pytest.mark.slow
-def test_a_run_that_made_progress_saves_and_asks_to_be_requeued():
+@pytest.mark.parametrize(("number", "is_requeued"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
+def test_a_run_that_made_progress_saves_and_is_requeued_unless_cancelled(number, is_requeued):
     task = start_task("a2c_gae", SMALL, "--env-id probes:Counter-v0 --total-timesteps 1e9")
     try:
         wait_for_progress(run := Folder(OUT / "seed=1"), OUT / "seed=1.log", 1)
     finally:
-        task.send_signal(signal.SIGUSR1)
-    assert task.wait(30) == 143 and "requeue 7_0" in text("requests") and has_clean_logs(run)
+        task.send_signal(number)
+    assert task.wait(30) == 143 and ("requeue 7_0" in text("requests")) == is_requeued and has_clean_logs(run)
 
 
 # ---- On a real Slurm -------------------------------------------------------------------------------------------------

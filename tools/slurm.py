@@ -222,23 +222,24 @@ def check_installed() -> None:
             raise UsageError(f"{program} is not on PATH: run this on the cluster's login node, or leave out --slurm")
 
 
-def run_jobs(out: Path, jobs: list[Job], options: list[str], at_once: int | None) -> None:
-    """Show each run's state, and submit those that are neither finished nor in the queue."""
-    states, arrays, waiting = queued(out, jobs), read_arrays(out), []
+def run_jobs(out: Path, jobs: list[Job], options: list[str], at_once: int | None) -> str:
+    """Submit the runs that are neither finished nor in the queue. Returns a report of each run's state."""
+    states, arrays, waiting, lines = queued(out, jobs), read_arrays(out), [], []
     for job in jobs:
         if job.is_finished():  # asked after squeue, as a run may finish and leave the queue meanwhile
             states[job.folder] = "finished"
         elif job.folder not in states:
             waiting.append(job)
             states[job.folder] = past_state(job, arrays)
-        print(f"{job.folder}: {states[job.folder]}", flush=True)
+        lines.append(f"{job.folder}: {states[job.folder]}")
         if states[job.folder].startswith("failed"):
-            print(f"    from {job.log}:", *job.last_lines(), sep="\n    ", flush=True)
-    print(f"{list(states.values()).count('finished')} of {len(jobs)} runs are finished.", flush=True)
+            lines += [f"    {line}" for line in (f"from {job.log}:", *job.last_lines())]
+    lines.append(f"{list(states.values()).count('finished')} of {len(jobs)} runs are finished.")
     if waiting:
         array = new_array(out, waiting)
         job_id = submit(array, waiting, sbatch_options(array, options, at_once))
-        print(f"Submitted {len(waiting)} as job {job_id}. Run this again to see their state, or `scancel {job_id}`.")
+        lines.append(f"Submitted {len(waiting)} as job {job_id}. Run this again for their state, or scancel {job_id}.")
+    return "\n".join(lines)
 
 
 def dry_run(out: Path, jobs: list[Job], options: list[str], at_once: int | None) -> str:

@@ -190,13 +190,14 @@ def sweep(args: argparse.Namespace) -> int:
     try:
         args.out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-        if args.slurm:
-            slurm.run_jobs(args.out, jobs, sbatch_options(args), args.jobs)
-            return 0
+        report = slurm.run_jobs(args.out, jobs, sbatch_options(args), args.jobs) if args.slurm else None
     except OSError as error:
         busy = f"another sweep is using it. If none is alive, remove {lock.lock_file}"
         cause = busy if isinstance(error, filelock.Timeout) else error
         raise UsageError(f"cannot use --out {args.out}: {cause}") from error
+    if report:
+        print(report)
+        return 0
     for folder, state in slurm.queued(args.out, jobs).items():
         raise UsageError(f"{folder} is {state}: add --slurm, or stop the sweep's jobs with scancel first")
     gpus = ",".join(args.gpus).split(",") if args.gpus else []
