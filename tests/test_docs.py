@@ -1,5 +1,6 @@
 """The commands in the manual, as they are written, on small budgets."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -7,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SCRIPTS, Job, Script
+from harness import ROOT, SCRIPTS, Folder, Job, Script
 
 SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1 --eval-max-steps 5"
 
@@ -47,6 +48,23 @@ def test_from_a_copy_to_a_figure():
     )
     table = subprocess.check_output([sys.executable, *plot[1:]], text=True)
     assert "| clip-coef=0.1 | 3 |" in table and "| clip-coef=0.3 | 3 |" in table and Path(plot[-1]).exists()
+
+
+@pytest.mark.slow
+def test_a_whole_study():
+    copy, tune, sweep, plot = commands("docs/experiments.md")
+    for name in "ppo.py", "tools":
+        Path(name).symlink_to(ROOT / name)
+    subprocess.run(copy, check=True)
+    small = "--total-timesteps 600 --num-envs 1 --eval-episodes 0".split()
+    tune[tune.index("--") :] = [*"--trials 1 --seeds 101 --reruns 0".split(), *tune[tune.index("--") :]]
+    for words in tune + small, sweep + small, plot:
+        subprocess.run([sys.executable, *words[1:]], check=True)
+    best = json.loads(Path("runs/tune/best.json").read_text())
+    runs = [Folder(path.parent).json("config")["args"] for path in Path("runs/study").glob("*/summary.json")]
+    assert len({(run["env_id"], run["seed"]) for run in runs}) == 15
+    assert {(run["learning_rate"], run["gae_lambda"]) for run in runs} == {(best["learning-rate"], best["gae-lambda"])}
+    assert r"my\_ppo" in Path("study.tex").read_text() and Path("study.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.slow

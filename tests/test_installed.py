@@ -1,12 +1,13 @@
 """The commands that `pip install` provides, on an environment in the working directory."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import Folder
+from harness import ROOT, Folder
 
 COMMANDS = ["ppo", "ppg", "a2c-gae", "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m ppo_multigpu"]
 
@@ -20,3 +21,23 @@ def test_command(command):
     program, *flags = f"{command} --env-id my_env:Tiny-v0 --total-timesteps 1 --eval-episodes 0 --run-dir run".split()
     subprocess.run([Path(sys.executable).with_name(program), *flags], env=os.environ | {"PYTHONPATH": ""}, check=True)
     assert Folder("run").step() > 0
+
+
+@pytest.mark.slow
+def test_the_tools_from_a_wheel():
+    def run(*words):
+        return subprocess.check_output(words, env=os.environ | {"PYTHONPATH": os.path.abspath("site")}, text=True)
+
+    shutil.copytree(ROOT / "tools", "source/tools")
+    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
+        shutil.copy(path, "source")
+    run(sys.executable, *"-m pip install --no-index --no-deps --no-build-isolation --target site ./source".split())
+    names = {path.name for path in Path("site").iterdir() if path.suffix != ".dist-info"} - {"bin", "__pycache__"}
+    assert names == {"onefile_tools", *(path.name for path in ROOT.glob("*.py"))}
+
+    script = "-- ppo --total-timesteps 1 --eval-episodes 0".split()
+    run("site/bin/onefile-tune", *"--out tune --trials 1 --reruns 0 --space gamma=0.9,0.99".split(), *script)
+    run("site/bin/onefile-sweep", *"--out sweep --flags-from tune/best.json".split(), *script)
+    assert Folder("sweep/seed=1").json("config")["command"][1] == os.path.abspath("site/ppo.py")
+    assert "| CartPole-v1 | ppo | 1 |" in run("site/bin/onefile-plot", "sweep")
+    assert "Wrote policy.onnx" in run("site/bin/onefile-export", "sweep/seed=1", "--out", "policy.onnx")
