@@ -1961,7 +1961,7 @@ def make_simulator(args: Args, count: int, kwargs: dict[str, Any]) -> VectorEnv:
     except Exception as error:
         if args.env_id not in STARTED or isinstance(error, UsageError | TypeError):
             raise
-        remedy = "if it starts only once in a process, give --preset, and evaluate or film later, with --eval-only"
+        remedy = "if it starts only once in a process, give --preset, and evaluate later (--eval-only --capture-video)"
         raise UsageError(f"{args.env_id} has started before, and now fails with {error!r}: {remedy}") from error
     STARTED.add(args.env_id)
     return envs
@@ -2229,8 +2229,7 @@ def catch_signals(cleanup: ExitStack, saves: list[Callable[[], None]]) -> None:
 
     def watch() -> None:
         """An environment that hangs in C lets no handler run, so the signal also reaches this thread, by a socket."""
-        with receiver:
-            number = next((byte[0] for byte in iter(partial(receiver.recv, 1), b"") if byte[0] in numbers), 0)
+        number = next((byte[0] for byte in iter(partial(receiver.recv, 1), b"") if byte[0] in numbers), 0)
         while number and not is_over.wait(8 if ranks.rank else 5):  # rank 0 saves before the others go
             if ENV_CALLS or ranks.size > 1:  # another rank's hang holds this one in a collective
                 for save in saves:
@@ -2249,6 +2248,7 @@ def catch_signals(cleanup: ExitStack, saves: list[Callable[[], None]]) -> None:
     for number in numbers:
         cleanup.callback(signal.signal, number, signal.signal(number, note))
     (receiver, sender), is_over = socket.socketpair(), threading.Event()
+    cleanup.enter_context(receiver)
     cleanup.enter_context(sender).setblocking(False)
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     cleanup.callback(watcher.join)  # it holds tensors, and freeing one while Python exits aborts the process
@@ -2983,11 +2983,11 @@ def load_policy(run_dir: str | os.PathLike) -> TrainedPolicy:
 
 
 def is_like_ours(script: Path) -> bool:
-    """By its name, as a later version keeps that, or by its method."""
-    if re.sub(r"_format_\d+$", "", script.stem) in (Path(__file__).stem, "ppo", "ppo_multigpu", "ppg", "a2c_gae"):
-        return True
+    """By its method, or as any version of the project's scripts: unlike a renamed copy, their usage lines name them."""
     texts = [path.read_text("utf-8") if path.exists() else "" for path in (script, Path(__file__))]
-    return len({text.partition("\n# ==== Plumbing")[0] for text in texts}) == 1
+    theirs, ours = (text.partition("\n# ==== Plumbing")[0] for text in texts)
+    name = re.sub(r"_format_\d+$", "", script.stem)
+    return theirs == ours or name == Path(__file__).stem or f" {name}.py " in theirs
 
 
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
@@ -3095,7 +3095,7 @@ def count_side_by_side(args: Args, episodes: int) -> int:
 
 def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> dict[str, Any]:
     """Which episodes count is settled before they are played, so that short ones are not favoured."""
-    policy, args, played = TrainedPolicy(agent, args), for_evaluation(args), list[tuple]()
+    policy, args, rounds = TrainedPolicy(agent, args), for_evaluation(args), []
     env_seed, seed, *more_seeds = seed_stream(args, "evaluation", 1 + count_side_by_side(args, episodes))
     with ExitStack() as cleanup:
         cleanup.callback(set_generators, get_generators())  # training goes on as if this had never happened
@@ -3105,18 +3105,18 @@ def play(agent: Agent, args: Args, episodes: int, video: Path | None = None) -> 
         )
         vector = cleanup.enter_context(opened)
         envs = Envs(vector, args, device_of(policy.agent.to(device_of(agent) if vector.num_envs > 1 else "cpu")))
-        while len(played) < episodes:
+        for _ in range(math.ceil(episodes / envs.num_envs)):
             envs.reset()
-            played += play_one_each(policy, envs)
-    is_whole = envs.is_same_step and is_simulator(args)
-    returns, lengths, successes, capped = zip(*played[: None if is_whole else episodes], strict=True)
-    result = {"returns": list(returns), "lengths": list(lengths), "capped": sum(capped)}
-    known = [x for x, is_capped in zip(successes, capped, strict=True) if is_capped or not math.isnan(x)]
-    return result | ({} if np.isnan(successes).all() else {"success_rate": fmean(np.nan_to_num(known))})
+            rounds.append(play_one_each(policy, envs))
+    kept = None if envs.is_same_step and is_simulator(args) else episodes
+    returns, lengths, successes, capped = (np.concatenate(x)[:kept] for x in zip(*rounds, strict=True))
+    result = {"returns": returns.tolist(), "lengths": lengths.tolist(), "capped": int(capped.sum())}
+    known = np.nan_to_num(successes[capped | ~np.isnan(successes)])  # one stopped at the cap has not succeeded
+    return result | ({} if np.isnan(successes).all() else {"success_rate": known.mean().item()})
 
 
 @torch.inference_mode()
-def play_one_each(policy: TrainedPolicy, envs: Envs) -> list[tuple]:
+def play_one_each(policy: TrainedPolicy, envs: Envs) -> tuple[np.ndarray, ...]:
     """Of each environment's first episode: the return, length and success, and whether it was stopped at the cap."""
     memory, is_playing = policy.first_memory(envs.num_envs), np.ones(envs.num_envs, bool)
     scores, lengths, successes = (np.zeros(envs.num_envs, kind) for kind in (float, int, float))
@@ -3129,7 +3129,7 @@ def play_one_each(policy: TrainedPolicy, envs: Envs) -> list[tuple]:
         envs.logged.clear()
         if not is_playing.any():
             break
-    return list(zip(*(x.tolist() for x in (scores, lengths, successes, is_playing)), strict=True))
+    return scores, lengths, successes, is_playing
 
 
 @contextmanager
@@ -3178,7 +3178,7 @@ def check_evaluation(agent: Agent, args: Args) -> None:
         flag = "--eval-interval" if args.eval_interval else "--capture-video"
         raise UsageError(
             f"{flag} needs a second {args.env_id} beside those that train, and that fails: {error!r}\n"
-            "Use --vectorization async, or evaluate and film afterwards with --eval-only"
+            "Use --vectorization async, or evaluate and film afterwards with --eval-only --capture-video"
         ) from error
 
 

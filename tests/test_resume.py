@@ -72,7 +72,7 @@ def test_a_signal_during_an_update_is_answered(script):
 def test_only_free_flags_may_change(script):
     free = """total_timesteps run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps track
         capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile
-        backend dist_timeout n_aux_grad_accum log_info""".split()
+        backend dist_timeout n_aux_grad_accum log_info eval_interval eval_env_kwargs eval_seed""".split()
     args = script.module.Args()
     for name in vars(args).keys() - {"_given"}:
         stored = {"args": {name: "another"}, "progress": {"script": "none.py"}}
@@ -139,6 +139,22 @@ def test_a_second_interrupt_stops_at_once(script):
     time.sleep(0.5)
     job.signal(signal.SIGINT)
     assert job.wait(10) == -signal.SIGINT and Folder("run").step() == 0
+
+
+def test_a_repeated_signal_to_stop_is_taken_quietly(script):
+    def twice(global_step, metrics):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.2)
+
+    faults, hook = [], sys.unraisablehook
+    sys.unraisablehook = faults.append  # where Python reports a wake-up socket that has closed
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            script.module.train(script.args("--run-dir run"), twice)
+    finally:
+        sys.unraisablehook = hook
+    assert not faults and Folder("run").step() > 0
 
 
 def test_continuing_within_a_second_keeps_the_charts(script, monkeypatch):

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from jobs import SCRIPTS
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-STOCK = "ppo", "ppo_multigpu", "ppg", "a2c_gae"
 Arrays = dict[str, np.ndarray]  # by the file's names
 
 
@@ -49,7 +49,7 @@ def load(run: Path, script: Path | None) -> tuple[Any, Any]:
         raise ExportError(error) from None
     stock = name.removesuffix(".py").partition("_format_")[0]
     faults: list[Exception] = []
-    for path in [script] if script else [ours / f"{stock if stock in STOCK else 'ppo'}.py", run / name]:
+    for path in [script] if script else [ours / f"{stock if stock in SCRIPTS else 'ppo'}.py", run / name]:
         if faults and not (path.exists() and b"def load_policy" in path.read_bytes()):
             break
         if path.parent != ours:

@@ -11,6 +11,7 @@ import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 CGROUP = Path("/sys/fs/cgroup")
 SCRIPTS = "ppo", "ppg", "a2c_gae", "ppo_multigpu"
@@ -58,14 +59,17 @@ class Job:
         return self.log.read_text(errors="replace").strip().splitlines()[-3:] if self.log.exists() else []
 
     def start(self, gpu: str | None, at_once: int) -> subprocess.Popen:
-        environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
-        environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        with self.log.open("a") as log:
-            print(f"$ {shlex.join(self.command)}", file=log, flush=True)
-            # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
-            return subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
-            )
+        return start_run(self.command, self.log, gpu, at_once)
+
+
+def start_run(command: list[str], log: Path, gpu: str | None, at_once: int, **options: Any) -> subprocess.Popen:
+    environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
+    environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+    with log.open("a") as file:
+        print(f"$ {shlex.join(command)}", file=file, flush=True)
+        options |= dict(stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
+        # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
+        return subprocess.Popen(command, start_new_session=True, **options)
 
 
 def find_script(name: str) -> str:
@@ -87,6 +91,14 @@ def as_flags(name: str, value: str) -> list[str]:
     return {"true": [f"--{name}"], "false": [f"--no-{name}"]}.get(value.lower(), [f"--{name}", *words])
 
 
+def flag_words(name: str, value: Any) -> list[str]:
+    """The same for a value from JSON."""
+    if isinstance(value, bool):
+        return as_flags(name, str(value))
+    values = value if isinstance(value, list) else [value]
+    return [f"--{name}", *(json.dumps(x) if isinstance(x, dict) else str(x) for x in values)]
+
+
 def read_flags(path: Path) -> list[str]:
     """The flags in a JSON file of names and values, such as the tuner's best.json."""
     remedy = 'give a file like {"learning-rate": 0.001, "norm-obs": true}'
@@ -98,9 +110,8 @@ def read_flags(path: Path) -> list[str]:
         raise UsageError(f"{path} does not map flags to values: {remedy}")
     flags = []
     for key, value in settings.items():
-        name, values = key.lstrip("-").replace("_", "-"), value if isinstance(value, list) else [value]
-        words = [json.dumps(x) if isinstance(x, dict) else str(x) for x in values]
-        flags += [f"--{name}", *words] if isinstance(value, list) else as_flags(name, words[0])
+        name = key.lstrip("-").replace("_", "-")
+        flags += as_flags(name, value) if isinstance(value, str) else flag_words(name, value)
     return flags
 
 

@@ -15,8 +15,9 @@ from statistics import fmean
 from typing import Any
 
 import optuna
+from jobs import UsageError
 from optuna.trial import FrozenTrial, Trial, TrialState
-from trials import QUARTERS, Pool, Refused, Run
+from trials import QUARTERS, Pool, Run
 
 PATIENCE = 8  # if so many trials fail from the start, the fault is not in their values
 MISSPELT = re.compile(r"Unrecognized option|Error: --env-id")  # and if a script says this, one is enough
@@ -39,7 +40,7 @@ class Search:
             self.storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connect)
         except Exception as error:  # SQLAlchemy's, Alembic's or Optuna's own
             cause = str(error).splitlines()[0]
-            raise Refused(f"cannot open {self.folder}/study.db ({cause}): restore it, or use a new --out") from error
+            raise UsageError(f"cannot open {self.folder}/study.db ({cause}): restore it, or use a new --out") from error
         # Keep the best three quarters, and judge none before half of a run and a quarter of the trial is done.
         warmup = max(QUARTERS // 2, len(args.seeds) * len(args.envs) * QUARTERS // 4)
         self.pruner = optuna.pruners.PercentilePruner(75, n_startup_trials=5, n_warmup_steps=warmup, n_min_trials=5)
@@ -57,7 +58,7 @@ class Search:
         request = self.study.user_attrs["request"]
         for name, theirs in request["parts"].items():
             if json.loads(json.dumps(ours[name])) != theirs:
-                raise Refused(
+                raise UsageError(
                     f"{args.out} holds a search that differs in {name}: use a new --out. To continue that one, use "
                     f"the script that is stored with each of its runs, and:\n    {request['words']}"
                 )
@@ -163,6 +164,6 @@ class Search:
             return
         raise self.abandon("\n    ".join([f"{cause}\n{failed.log} ({failed.failure}):", *output]))
 
-    def abandon(self, message: str) -> Refused:
+    def abandon(self, message: str) -> UsageError:
         (self.folder / "abandoned").touch()
-        return Refused(message)
+        return UsageError(message)

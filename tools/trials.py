@@ -5,8 +5,6 @@ import ctypes
 import itertools
 import json
 import math
-import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -19,13 +17,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from jobs import folder_name
+from jobs import UsageError, flag_words, folder_name, start_run
 
 QUARTERS = 4  # a run is looked at after each of these parts of its budget
-
-
-class Refused(Exception):
-    """The search cannot go on as it was asked for. The message names the cause and the remedy."""
 
 
 class Stopped(Exception):
@@ -39,13 +33,6 @@ class Task(NamedTuple):
 
     def normalize(self, score: float) -> float:
         return (score - self.low) / (self.high - self.low)
-
-
-def flag_words(name: str, value: Any) -> list[str]:
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    values = value if isinstance(value, list) else [value]
-    return [f"--{name}", *(json.dumps(x) if isinstance(x, dict) else str(x) for x in values)]
 
 
 class Run:
@@ -135,22 +122,11 @@ class Pool:
         free = [slot for slot in range(len(self.slots)) if slot not in self.running]
         for slot, run in zip(free, (run for run in runs if run.is_waiting), strict=False):
             if not self.script.exists() or self.script.read_bytes() != self.source:
-                raise Refused(f"{self.script} changed during the search: restore it from any run's folder to continue")
+                raise UsageError(f"{self.script} changed during the search: restore it from a run's folder to go on")
             command = [*run.command, "--run-dir", str(run.folder)]
-            environment = os.environ | {"LOCAL_WORLD_SIZE": str(len(self.slots))}  # scripts divide the cores by this
-            environment |= {} if (gpu := self.slots[slot]) is None else {"CUDA_VISIBLE_DEVICES": gpu}
             run.log.parent.mkdir(parents=True, exist_ok=True)
-            with run.log.open("a") as log:
-                print(f"$ {shlex.join(command)}", file=log, flush=True)
-                run.process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env=environment,
-                    start_new_session=True,  # so that it gets Ctrl-C once: from us, and not from the terminal too
-                    preexec_fn=die_with_parent if sys.platform == "linux" else None,
-                )
+            prepare = die_with_parent if sys.platform == "linux" else None
+            run.process = start_run(command, run.log, self.slots[slot], len(self.slots), preexec_fn=prepare)
             self.running[slot] = run
 
     def wait(self) -> None:

@@ -19,8 +19,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import filelock
-from jobs import count_cores, find_script, flag_names
-from trials import Pool, Refused, Run, Stopped, Task
+from jobs import UsageError, count_cores, find_script, flag_names
+from trials import Pool, Run, Stopped, Task
 
 
 class Range(NamedTuple):
@@ -138,7 +138,7 @@ def rerun(args: argparse.Namespace, pool: Pool, folder: Path, flags: dict[str, A
 
 def tune(args: argparse.Namespace, pool: Pool) -> int:
     if not importlib.util.find_spec("optuna"):
-        raise Refused("tuning needs Optuna: install the `tune` extra, or `pip install optuna`")
+        raise UsageError("tuning needs Optuna: install the `tune` extra, or `pip install optuna`")
     from search import Search  # only now, so that --help and bad flags need no Optuna
 
     lock = filelock.FileLock(args.out / ".lock", timeout=0)
@@ -146,7 +146,7 @@ def tune(args: argparse.Namespace, pool: Pool) -> int:
         args.out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout as error:
-        raise Refused(f"another tuner is using {args.out}: stop it, or use another --out") from error
+        raise UsageError(f"another tuner is using {args.out}: stop it, or use another --out") from error
     try:
         search = Search(args, pool)
         best = search.run()
@@ -168,7 +168,7 @@ def main() -> int:
         return 128 + signal.args[0]
     except BrokenPipeError:  # whatever read our output has gone, and --out is not at fault
         return 1
-    except Refused as error:
+    except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
     except OSError as error:
         print(f"Error: cannot use --out {args.out} ({error}): make it writable, or use another", file=sys.stderr)
