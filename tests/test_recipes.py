@@ -65,7 +65,7 @@ def test_there_are_nine_and_they_are_short():
 
 @pytest.mark.slow
 def test_random_network_distillation(memory):
-    flags = QUICK, memory, "--env-id probes:Lock-v0 --gamma 0.9 --ent-coef 0.1 --no-anneal-lr"
+    flags = QUICK, memory, "--env-id probes:Lock-v0 --gamma 0.9 --ent-coef 0.1"
     run = train_with_a_stop(patched("Random network distillation"), 40_000, *flags)
     assert run.json("summary")["train_return"] > 0.8
     assert not PLAIN.train(*flags, "--total-timesteps 40000").episodes()[:, 1].any()
