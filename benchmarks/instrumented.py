@@ -57,6 +57,12 @@ def floor(script: Any, args: Any) -> None:
             clock.tick(count * args.num_envs)
 
 
+def evaluation(script: Any, args: Any) -> dict[str, float]:
+    """A whole --eval-only, after the imports."""
+    start, result = time.perf_counter(), script.train(args)
+    return {"seconds": time.perf_counter() - start, "steps": sum(result["lengths"])}
+
+
 def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
     """Resident MiB when PPG's auxiliary phase starts, and at its peak."""
     result, real = {}, script.auxiliary_phase
@@ -77,7 +83,7 @@ def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    function = {each.__name__: each for each in (overhead, turns, floor, auxiliary_memory)}[sys.argv[1]]
+    function = {each.__name__: each for each in (overhead, turns, floor, evaluation, auxiliary_memory)}[sys.argv[1]]
     sys.path.append(str(Path(sys.argv[2]).parent))  # SCRIPT is a module's name or a file
     module = importlib.import_module(Path(sys.argv[2]).stem)
     print(json.dumps(function(module, module.parse_args(sys.argv[3:]))))

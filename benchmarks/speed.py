@@ -12,6 +12,7 @@ import itertools
 import math
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -91,11 +92,15 @@ def gpu(args: argparse.Namespace) -> None:
         print_row(title, *(median(each.speeds) for each in results.values()))
 
 
+def source_at(commit: str, script: str) -> bytes:
+    return subprocess.check_output(["git", "show", f"{commit}:{script}.py"], cwd=ROOT)
+
+
 def commit(args: argparse.Namespace) -> None:
     """What a change to the scripts has cost or gained."""
     print_header("Work", "Steps/s", f"At {args.commit}", "Ratio (quartiles)", "Rounds", "MiB", f"MiB at {args.commit}")
     for work in map(WORKLOADS.__getitem__, args.rows):
-        source = subprocess.check_output(["git", "show", f"{args.commit}:{work.script}.py"], cwd=ROOT)
+        source = source_at(args.commit, work.script)
         if work.masks and b"mask_actions" not in source:
             continue
         with tempfile.TemporaryDirectory() as folder:
@@ -106,6 +111,21 @@ def commit(args: argparse.Namespace) -> None:
         now, then = results["now"], results["then"]
         cells = median(now.speeds), median(then.speeds), ratio(now.speeds, then.speeds), len(now.speeds)
         print_row(work.title, *cells, now.memory, then.memory)
+
+
+def evaluation(args: argparse.Namespace) -> None:
+    """Each script plays an agent that it has trained on CartPole, in five pairs."""
+    with tempfile.TemporaryDirectory() as folder:
+        (earlier := Path(folder, "earlier.py")).write_bytes(source_at(args.commit, "ppo"))
+        runs = [[script, "--run-dir", f"{folder}/{script.stem}-run"] for script in (ROOT / "ppo.py", earlier)]
+        for run in runs:
+            subprocess.run([sys.executable, *map(str, run)], capture_output=True, check=True)
+        flags = "--eval-only", "--eval-episodes", 100
+        pairs = [[measure(INSTRUMENTED, "evaluation", *run, *flags) for run in runs] for _ in range(5)]
+    now, then = ([result["seconds"] for result in side] for side in zip(*pairs, strict=True))
+    print_header("Steps in 100 episodes", "Seconds", f"At {args.commit}", "Ratio (quartiles)")
+    steps = " and ".join(f"{result['steps']:,}" for result in pairs[0])
+    print_row(steps, f"{median(now):.2f}", f"{median(then):.2f}", ratio(then, now))
 
 
 def sbx(args: argparse.Namespace) -> None:
@@ -191,13 +211,13 @@ def simulator(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    functions = peers, wait, commit, sbx, solve, overhead, ranks, stragglers, scaling, simulator, gpu
+    functions = peers, wait, commit, evaluation, sbx, solve, overhead, ranks, stragglers, scaling, simulator, gpu
     tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all but gpu")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=45, help="for each row that takes turns; default: 45")
-    parser.add_argument("--commit", default="HEAD", help="the scripts that `commit` compares with; default: HEAD")
+    parser.add_argument("--commit", default="HEAD", help="for `commit` and `evaluation`; default: HEAD")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time --compile too")
     args = parser.parse_args()
     if unknown := set(args.tables) - tables.keys():
