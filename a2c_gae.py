@@ -595,6 +595,7 @@ import threading
 import time
 import warnings
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -2274,6 +2275,7 @@ class Checkpoint:
         name = re.sub(r"[^A-Za-z0-9_]", "-", f"{args.env_id[:60]}__{args.exp_name[:60]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{self.progress['id']}")
         self.own_flags: dict[str, Any] = {}  # those that the run was last trained with
+        self.is_altered = False  # whether this script makes the stored weights act otherwise
         if stored := share_checkpoint(args.run_dir):
             self.restore(stored)
         elif args.eval_only:
@@ -2297,6 +2299,11 @@ class Checkpoint:
         self.note_new_budget(stored)
         if stored["format"] < FORMAT:  # the script that started the run cannot read what we will save
             self.progress["script"] = f"{Path(__file__).stem}_format_{FORMAT}.py"
+        self.is_altered = acts_otherwise(self.agent, self.args, stored)
+        if self.is_altered:  # nor would it act rightly on it
+            if ranks.rank == 0:
+                print(f"Warning: these weights act otherwise here than in {self.progress['script']}", file=sys.stderr)
+            self.progress["script"] = f"{Path(__file__).stem}_edit_{zlib.crc32(Path(__file__).read_bytes())}.py"
 
     def note_new_budget(self, stored: dict[str, Any]) -> None:
         """An annealed run that changes its budget is not the run that had it from the start."""
@@ -2825,9 +2832,9 @@ class TrainedPolicy:
     """A frozen copy of an agent. Evaluation, video, `load_policy` and exports all act through `decide`."""
 
     def __init__(self, agent: Any, args: Args, arrays: Arrays = NUMPY) -> None:
-        self.agent, self.args, (seen, done) = copy.deepcopy(agent).eval().cpu(), args, agent.env_spaces
+        self.agent, self.args, (seen, taken) = copy.deepcopy(agent).eval().cpu(), args, agent.env_spaces
         self.parts = [part for part in observed_parts(seen, args, arrays) if not part.is_privileged]
-        self.actions, self.memory = Actions(done, args, arrays), dict[str, Any]()
+        self.actions, self.memory = Actions(taken, args, arrays), dict[str, Any]()
         self.masks = Masks(self.actions) if self.actions.counts else None
         self.noise = torch.Generator().manual_seed(seed_stream(for_evaluation(args), "evaluation", 2)[1]).get_state()
 
@@ -2846,7 +2853,12 @@ class TrainedPolicy:
         if rows is None:
             self.memory = {}
         elif self.memory and (rows := NUMPY.copy(rows, None)).size:
-            self.memory["start"].numpy()[rows] = True
+            start = self.memory["start"].numpy()
+            are_flags = rows.dtype == bool and rows.shape == start.shape
+            are_indices = rows.dtype.kind in "iu" and np.isin(range(len(start)), rows).sum() == rows.size
+            if not (are_flags or are_indices):  # flags of 0 and 1 would be taken for the first two rows
+                raise ValueError(f"reset takes {len(start)} booleans, or distinct indices below that, and got {rows}")
+            start[rows] = True
 
     @torch.no_grad()
     def __call__(self, obs: Any, greedy: bool = True, action_mask: Any = None, batched: bool = False) -> Any:
@@ -2858,7 +2870,7 @@ class TrainedPolicy:
             step |= self.read_mask(obs, action_mask, count := counts.pop(), batched)
         except EnvError as error:
             raise ValueError(str(error).replace("the environment gave", "the policy got")) from None
-        if (known := len(self.memory.get("start", ()))) != count:
+        if (known := len(self.memory.get("start", ()))) != count or not self.memory:
             if self.memory.get("state"):
                 raise ValueError(f"the policy remembers {known} episodes, and got {count}: call reset() first")
             self.memory = self.first_memory(count)
@@ -2930,6 +2942,14 @@ def describe_policy(agent: Any, args: Args) -> dict[str, Any]:
     return entries
 
 
+def acts_otherwise(agent: Any, args: Args, stored: dict[str, Any]) -> bool:
+    """Whether an agent with the stored weights fails to repeat the stored answers."""
+    if "fingerprint" not in stored:
+        return False
+    ours, theirs = describe_policy(agent, args).get("fingerprint", torch.empty(0)), stored["fingerprint"]
+    return ours.shape != theirs.shape or not torch.allclose(ours, theirs, 1e-3, 1e-4, equal_nan=True)
+
+
 def pack_space(space: Any) -> dict[str, Any]:
     """In the types that load with weights_only=True."""
     if isinstance(space, gym.spaces.Dict):
@@ -2962,7 +2982,8 @@ def load_policy(run_dir: str | os.PathLike) -> TrainedPolicy:
     if not (stored := read_checkpoint(folder := os.fspath(run_dir))):
         raise UsageError(f"no checkpoint.pt in {folder}: load_policy needs the folder of a run")
     script = Path(folder, stored["progress"]["script"])
-    remedy = f"use the load_policy of the script that trained it, which the run keeps as {script}"
+    where = f"which the run keeps as {script}" if script.exists() else script.name
+    remedy = f"use the load_policy of the script that trained it, {where}"
     if stored["format"] == 1:
         remedy = f"its {script} has no load_policy: to convert the run, give it as --run-dir to a script like that one"
     if not is_like_ours(script):
@@ -2976,18 +2997,18 @@ def load_policy(run_dir: str | os.PathLike) -> TrainedPolicy:
             load_weights(agent, stored, folder)
         except UsageError as error:
             raise UsageError(f"{str(error).rpartition(': ')[0]}: {remedy}") from None
-        policy, answers = TrainedPolicy(agent, args), stored.get("fingerprint")
-        if answers is not None and not torch.allclose(policy.fingerprint(), answers, 1e-3, 1e-4, equal_nan=True):
+        if acts_otherwise(agent, args, stored):
             raise UsageError(f"the weights of {folder} act otherwise in {Path(__file__).name}: {remedy}")
-    return policy
+        return TrainedPolicy(agent, args)
 
 
 def is_like_ours(script: Path) -> bool:
-    """By its method, or as any version of the project's scripts: unlike a renamed copy, their usage lines name them."""
+    """Whether a stored script has our method or our name, or is one of the project's four, in any version."""
     texts = [path.read_text("utf-8") if path.exists() else "" for path in (script, Path(__file__))]
     theirs, ours = (text.partition("\n# ==== Plumbing")[0] for text in texts)
-    name = re.sub(r"_format_\d+$", "", script.stem)
-    return theirs == ours or name == Path(__file__).stem or f" {name}.py " in theirs
+    name = re.sub(r"_(format|edit)_\d+$", "", script.stem)
+    is_stock = f" {name}.py " in theirs  # the usage lines of a renamed copy still name the script that it came from
+    return theirs == ours or name == Path(__file__).stem or is_stock
 
 
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
@@ -3000,6 +3021,7 @@ def evaluate(checkpoint: Checkpoint) -> dict[str, Any]:
     args, own = checkpoint.args, stored_flags(Args()) | checkpoint.own_flags
     check_evaluation(checkpoint.agent, args)
     is_own = all(plain(getattr(args, name)) == own[name] for name in ("eval_env_kwargs", "eval_seed"))
+    is_own &= not checkpoint.is_altered
     if args.capture_video:
         if not os.access(checkpoint.folder, os.W_OK):
             raise UsageError(f"cannot write a video to {checkpoint.folder}: evaluate a copy of the folder")
@@ -3183,8 +3205,8 @@ def check_evaluation(agent: Agent, args: Args) -> None:
 
 
 def check_eval_kwargs(agent: Any, args: Args) -> None:
-    def layout(seen: Space, done: Space) -> tuple:
-        return done, [(x.key, x.given_shape, x.shape, x.dtype, x.is_picture) for x in observed_parts(seen, args)]
+    def layout(seen: Space, taken: Space) -> tuple:
+        return taken, [(x.key, x.given_shape, x.shape, x.dtype, x.is_picture) for x in observed_parts(seen, args)]
 
     try:
         with caller_undisturbed():

@@ -13,7 +13,7 @@ import pytest
 import test_properties
 from diaries import assert_same_action, evaluated_episodes
 from gymnasium import spaces
-from harness import ROOT, Script
+from harness import ROOT, Job, Script
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from test_policy import edited, trained
@@ -111,6 +111,18 @@ def test_an_edited_copy_is_executed_and_says_so(capsys):
     edited("ppo.py", "no weight").train(PPO.small(), KINDS["rescaled"][0][0], KINDS["rescaled"][0][1], folder="run")
     check_against_evaluation(export.import_script(Path("ppo.py")), "run", exported("run"))
     assert "Executing run/ppo.py" in capsys.readouterr().out
+
+
+def test_a_copy_that_imports_a_neighbour(capsys):
+    Path("code").mkdir()
+    Path("code/neighbour.py").write_text("")
+    path = edited("code/mine.py", "the loss").path
+    path.write_text(path.read_text().replace("import itertools\n", "import itertools\nimport neighbour\n", 1))
+    assert Job(path, "--run-dir run --total-timesteps 1 --eval-episodes 0".split()).wait() == 0
+    exported("run", code=2)
+    assert "No module named 'neighbour'" in capsys.readouterr().err
+    exported("run", "--script", path)
+    assert Path("policy.onnx").exists()
 
 
 def test_a_file_that_acts_otherwise_is_not_written(monkeypatch, capsys):

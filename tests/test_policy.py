@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import export
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -140,6 +141,11 @@ def test_a_batch_is_its_rows_and_a_reset_clears_only_those_named(script):
     assert singles[0](obs[0]) != singles[0](obs[0]), "it has no memory"
     with pytest.raises(ValueError, match="remembers 3 episodes, and got 1"):
         batch(obs[0])
+    for rows in [0, 0, 1], [0.0, 0.0, 1.0], [True, False], [3]:
+        with pytest.raises(ValueError, match="3 booleans, or distinct indices"):
+            batch.reset(rows)
+    batch.reset()
+    assert batch(np.zeros((0, 3)), batched=True).shape == (0, 1)
 
 
 @plumbing
@@ -192,6 +198,27 @@ def test_an_edited_copys_run_loads_through_that_copy_alone(name, edit, monkeypat
     shutil.copy(run.path / f"{name}.py", alias := f"copy_{edit.replace(' ', '_')}.py")
     importlib.invalidate_caches()
     check_against_evaluation(Script(alias), run.path, env_kwargs={}, eval_env_kwargs={"max_episode_steps": 3})
+
+
+def test_a_script_that_acts_otherwise_leaves_the_runs_score_alone():
+    ours = Script(ROOT / "ppo.py")
+    run = edited("mine.py", "no weight").train(ours.small(), "--env-id Pendulum-v1 --eval-episodes 1", folder="run")
+    own = run.json("eval")
+    assert "act otherwise here than in mine.py" in ours.run("--run-dir run --eval-only").output
+    assert run.json("eval") == own
+    Path("run/mine.py").unlink()
+    with pytest.raises(ppo.UsageError, match="that trained it, mine.py"):
+        ppo.load_policy("run")
+
+
+@pytest.mark.parametrize(("edit", "kept"), [("no weight", 2), ("the loss", 1)])
+def test_a_run_that_goes_on_after_an_edit_keeps_a_script_that_loads_it(edit, kept):
+    ours = Script(ROOT / "ppo.py")
+    run = ours.train(ours.small(), "--env-id Pendulum-v1", folder="run")
+    edited("ppo.py", edit).run(f"--run-dir run --total-timesteps {2 * run.step()}")
+    assert len(list(run.path.glob("*.py"))) == kept and (run.path / "ppo.py").read_bytes() == ours.path.read_bytes()
+    latest, mine = map(export.import_script, [run.path / run.checkpoint()["progress"]["script"], Path("ppo.py")])
+    assert latest.load_policy("run")(np.ones(3)) == mine.load_policy("run")(np.ones(3))
 
 
 def test_one_of_the_four_loads_anothers_run_or_names_it():

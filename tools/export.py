@@ -8,6 +8,7 @@ The file is checked against `load_policy` before it is written. For a run of an 
 import argparse
 import importlib.util
 import logging
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -33,7 +34,12 @@ def import_script(path: Path) -> ModuleType:
     if not (spec and spec.loader and path.is_file()):
         raise ExportError(f"there is no script {path}: name the one that trained the run with --script")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    sys.path.append(str(path.resolve().parent))  # for the modules that lie beside it
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        remedy = "install that, or give --script a copy that has it beside it"
+        raise ExportError(f"{path} cannot import what it needs ({error}): {remedy}") from None
     return module
 
 
@@ -47,7 +53,7 @@ def load(run: Path, script: Path | None) -> tuple[Any, Any]:
         raise ExportError(f"no checkpoint.pt in {run}: give the folder of a run, or its best/") from None
     except ppo.UsageError as error:
         raise ExportError(error) from None
-    stock = name.removesuffix(".py").partition("_format_")[0]
+    stock = re.sub(r"(_(format|edit)_\d+)?\.py$", "", name)
     faults: list[Exception] = []
     for path in [script] if script else [ours / f"{stock if stock in SCRIPTS else 'ppo'}.py", run / name]:
         if faults and not (path.exists() and b"def load_policy" in path.read_bytes()):
@@ -125,7 +131,7 @@ class Graph(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given, count = dict(zip(self.inputs, tensors, strict=True)), tensors[0].shape[0]
-        entries = [x.expand(count, *x.shape[1:]) for x in self.first]
+        entries = [x.expand(count, *x.shape[1:]) for x in self.first]  # `start`, `last_action`, then the state's
         if self.kept:  # its first column says that the episode is under way, so that zeros are a start
             pieces, start = (
                 given["state"].split([self.first[i].numel() for i in self.kept], 1),
