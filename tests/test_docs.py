@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,11 @@ def test_from_a_run_to_a_policy():
         with script.module.open_envs(each, list(range(20))) as envs:
             levels.append(envs.reset()[1]["level_seed"])
     assert levels[0].max() < 200 < levels[1].min()
+
+
+def test_the_excerpt_is_from_the_script():
+    (excerpt,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert textwrap.indent(excerpt, "    ") in (ROOT / "ppo.py").read_text()
 
 
 def test_links():
