@@ -116,7 +116,9 @@ def test_the_entropy_bonus_has_its_known_optimum(script):
 
 
 def test_memory_recalls_a_cue(script):
-    score = learn(script, "Recall", 20_000, "--lstm-size 32").json("summary")["train_return"]
+    """The median of three seeds, as about one correct run in twenty learns the cue and then loses it."""
+    runs = [learn(script, "Recall", 20_000, f"--lstm-size 32 --seed {seed}") for seed in (1, 2, 3)]
+    score = np.median([run.json("summary")["train_return"] for run in runs])
     expect(score > 0.9, f"recalling a cue scored {score:.2f}, expected 1: is the state carried from step to step?")
 
 
