@@ -104,8 +104,8 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(
-        total_timesteps=1_000_000, num_envs=32, num_steps=4, learning_rate=3e-3, gamma=0.95, gae_lambda=0.9,
-        ent_coef=0.0, init_log_std=-0.5,
+        total_timesteps=1_000_000, num_envs=32, num_steps=8, learning_rate=3e-3, gamma=0.95, gae_lambda=0.9,
+        ent_coef=0.0, init_log_std=-0.5, activation="relu",
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=16, num_steps=5, learning_rate=7e-4, gamma=0.99, gae_lambda=1.0,
@@ -713,6 +713,8 @@ def default_args(args: Args) -> Args:
     defaults = PRESETS[preset] | {"preset": preset}
     if args.hidden_size:  # a flag that is given wins, even over another of the preset's
         defaults.pop("mlp_layers", None)
+    if source and "activation" in flag_types():  # with another, the weights would load and act otherwise
+        defaults["activation"] = source["args"].get("activation", "tanh")
     return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 

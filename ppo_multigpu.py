@@ -918,6 +918,8 @@ def default_args(args: Args) -> Args:
     defaults = PRESETS[preset] | {"preset": preset}
     if args.hidden_size:  # a flag that is given wins, even over another of the preset's
         defaults.pop("mlp_layers", None)
+    if source and "activation" in flag_types():  # with another, the weights would load and act otherwise
+        defaults["activation"] = source["args"].get("activation", "tanh")
     return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 

@@ -279,6 +279,15 @@ def test_init_from_starts_a_new_run_with_old_weights(script, source):
     assert new.step() == 64 and new.episodes()[:, 1].mean() > 0.9 and not same_weights(old, new)
 
 
+@pytest.mark.parametrize("expected", ["tanh", "relu"])
+def test_init_from_keeps_the_activation_of_the_weights(script, expected):
+    released = ROOT / "tests/data/format-1/ppo-box"
+    folder = released if expected == "tanh" else script.train(script.small(), "--activation relu").path
+    flags = f"--env-id Pendulum-v1 --preset robot --init-from {folder}".split()
+    assert script.module.parse_args(flags).activation == expected
+    assert script.module.parse_args([*flags, "--activation", "elu"]).activation == "elu"
+
+
 @pytest.mark.exhaustive
 def test_fifty_kills_at_random_moments(script):
     rng, run, steps = random.Random(0), Folder("run"), []
