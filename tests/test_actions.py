@@ -55,6 +55,7 @@ def test_a_policy_is_the_product_of_its_parts_over_the_legal_options(name, space
 
 def test_each_part_of_an_action_is_learned(script):
     flags = "--env-id masked_envs:Match-v0 --num-envs 16 --total-timesteps 8000 --learning-rate 5e-3"
+    flags += " --num-steps 4" * (script.name == "a2c_gae")  # the rollout's length decides how often it updates
     assert min(train(script, flags, "--eval-episodes 20 --eval-greedy").json("eval")["returns"]) > 1.8
 
 
