@@ -111,6 +111,11 @@ class Args:
     eval_interval: Free[Interval] = 0  # steps between evaluations in training, which keep the best agent; 0: none
     eval_env_kwargs: Free[Json] = field(default_factory=dict)  # laid over --env-kwargs in evaluation and video
     eval_seed: Free[int | None] = None  # of evaluation's episodes and noise; None: --seed
+    critic_layers: tuple[Count, ...] = ()  # other widths for the critic; none: the actor's
+    critic_norm: bool = False  # LayerNorm in the critic's layers
+    obs_length: float = 0.0  # shrink a wide standardised vector to about this length; 0 leaves it as it is
+    action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
+    recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -182,14 +187,15 @@ class Agent(nn.Module):
         widths = [inputs, *hidden]
         self.actor = make_mlp(widths, args.activation)
         critic_inputs = (inputs if args.arch == "dual" else widths[-1]) + self.critic_encoder.size
-        critic_hidden = hidden if args.arch == "dual" or args.critic_obs else []
-        self.critic, self.arch = make_mlp([critic_inputs, *critic_hidden], args.activation), args.arch
+        critic_hidden = (args.critic_layers or hidden) if args.arch == "dual" or args.critic_obs else []
+        critic_widths = [critic_inputs, *critic_hidden]
+        self.critic, self.arch = make_mlp(critic_widths, args.activation, args.critic_norm), args.arch
         # Without a CNN or memory there are no weights below the critic, so there is nothing to double.
         is_doubled = args.arch == "dual" and (self.memory or self.encoder.has_cnn)
         self.value_encoder = Encoder(observation_space, args) if is_doubled else None
         self.value_memory = Memory(self.memory.cell.input_size, args.lstm_size) if is_doubled and self.memory else None
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
+        self.value_layer = init(nn.Linear(critic_widths[-1], 1), gain=1.0)
         self.aux_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
         self.reward_scaler = RewardScaler(min(args.gamma, 0.99))  # OpenAI's PPG scales with 0.99, whatever --gamma is
         if args.init == "ppg":
@@ -240,10 +246,11 @@ def init_ppg(agent: Agent) -> None:
             module.weight.copy_(length * rows.view(module.weight.shape))
 
 
-def make_mlp(widths: list[int], activation: str) -> nn.Sequential:
+def make_mlp(widths: list[int], activation: str, norm: bool = False) -> nn.Sequential:
     layers, Activation = nn.Sequential(), {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[activation]
     for inputs, outputs in itertools.pairwise(widths):
-        layers.extend([init(nn.Linear(inputs, outputs)), Activation()])
+        layers.append(init(nn.Linear(inputs, outputs)))
+        layers.extend([nn.LayerNorm(outputs), Activation()] if norm else [Activation()])
     return layers
 
 
@@ -336,10 +343,13 @@ class GaussianHead(nn.Module):
 
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
-        self.size = actions.dims
+        self.size, self.momentum = actions.dims, args.action_momentum
         self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
+        if self.momentum:
+            last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
+            outputs = outputs + self.momentum * last_action
         return Gaussian(outputs, self.log_std)
 
 
@@ -450,9 +460,15 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data
         last_step: Data = envs.observe() | {"state": state}
         _, last_step["features"], _ = agent(last_step)
     rollout = stack([*steps, last_step])
-    with torch.no_grad():  # acting needs no values, so the critic sees all steps at once
-        values = agent.values(rollout.pop("features"), rollout["obs"])
-        return rollout | values | {"next": look_ahead(agent, rollout, values)}, state
+    features = rollout.pop("features")  # acting needs no values, so the critic sees all steps at once
+    return with_values(agent, rollout, features), state
+
+
+@torch.no_grad()
+def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
+    """The rollout with the values of the agent as it is now. Its features, if given, save a forward pass."""
+    values = agent.values(agent(rollout)[1] if features is None else features, rollout["obs"])
+    return rollout | values | {"next": look_ahead(agent, rollout, values)}
 
 
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
@@ -461,7 +477,8 @@ def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
     After a termination the values mean nothing, and GAE ignores them.
     """
     ahead = tree_map(lambda x: x[1:], {key: rollout[key] for key in ("obs", "last_action", "state")} | values)
-    ahead |= rollout.get("next", {})  # where environments reset at once, `envs.step` gives the final obs
+    if "next" in rollout:  # where environments reset at once, `envs.step` gives the final obs
+        ahead["obs"] = rollout["next"]["obs"]
     cut = (rollout["truncated"] & rollout["start"][1:]).nonzero(as_tuple=True)  # time limits whose final obs has no row
     if len(cut[0]):
         final: Data = tree_map(lambda x: x[cut], ahead) | {"start": torch.zeros_like(cut[0], dtype=torch.bool)}
@@ -583,13 +600,17 @@ def gradient_step(
     return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args) -> dict[str, float]:
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, rollout: Data, rewards: Tensor, args: Args
+) -> dict[str, float]:
     """Train on one rollout. Returns the charted losses, averaged over the gradient steps."""
     epochs = ["both"] * args.e_policy
     if args.e_value != args.e_policy:  # then each epoch trains one of the two, the value first
         epochs = ["value"] * args.e_value + ["policy"] * args.e_policy
     history = []
-    for trained in epochs:
+    for index, trained in enumerate(epochs):
+        if args.recompute_adv and index > 0:  # what the critic has just learned travels further back with each epoch
+            batch = make_batch(with_values(agent, rollout), rewards, args)
         epoch = []
         for minibatch in minibatches(batch, args):
             check_signals()
@@ -716,7 +737,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
             with run.timed("time/update"):
                 rewards = learning_rewards(agent, rollout, args)
                 batch = make_batch(rollout, rewards, args)
-                metrics |= update(agent, optimizer, batch, args)
+                metrics |= update(agent, optimizer, batch, rollout, rewards, args)
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
                 buffer.append(tree_map(Tensor.cpu, batch))  # the host has room for a whole policy phase
 
@@ -917,10 +938,11 @@ def default_args(args: Args) -> Args:
         if (preset := args.preset or choose_preset(args)) not in PRESETS:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     defaults = PRESETS[preset] | {"preset": preset}
-    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
-        defaults.pop("mlp_layers", None)
-    if source and "activation" in flag_types():  # with another, the weights would load and act otherwise
-        defaults["activation"] = source["args"].get("activation", "tanh")
+    if args.hidden_size or vars(args).get("mlp_layers"):  # a flag that is given wins over the preset's others too
+        defaults = {name: value for name, value in defaults.items() if name not in ("mlp_layers", "critic_layers")}
+    for name in ["activation", "critic_layers", "critic_norm", "obs_length", "action_momentum"] if source else []:
+        if name in flag_types():  # with another value, the weights would not load, or would act otherwise
+            defaults[name] = source["args"].get(name, getattr(Args, name))
     return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 
@@ -1062,7 +1084,7 @@ class Encoder(nn.Module):
                 self.parts[part.key] = image = ImageEncoder(part, args)
                 size, kind = image.size, image.kind
             else:
-                self.parts[part.key], size, kind = make_normalizer(part), part.shape[0], "mlp"
+                self.parts[part.key], size, kind = make_normalizer(part, args.obs_length), part.shape[0], "mlp"
             self.size += size
             self.kinds.add(kind)
         self.has_vectors: bool = "mlp" in self.kinds
@@ -1073,9 +1095,11 @@ class Encoder(nn.Module):
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
 
 
-def make_normalizer(part: Part) -> nn.Module:
-    dtype = torch.float64 if part.dtype == np.float64 else torch.float32
-    return Normalizer(part.shape[-1], dtype) if part.is_standardized else nn.Identity()
+def make_normalizer(part: Part, length: float = 0) -> nn.Module:
+    """Adam moves each weight alike, so a step moves a layer of many inputs further, unless `length` shrinks them."""
+    size, dtype = part.shape[-1], torch.float64 if part.dtype == np.float64 else torch.float32
+    scale = min(1, length / math.sqrt(size)) if length and size else 1
+    return Normalizer(size, dtype, scale) if part.is_standardized else nn.Identity()
 
 
 class ImageEncoder(nn.Module):
@@ -1179,11 +1203,16 @@ def merge_moments(old: Tensor, new: Tensor) -> Tensor:
 
 
 class Normalizer(Statistics):
-    """Standardises the last axis, and clips it. It starts as the identity."""
+    """Standardises the last axis, clips it and applies `scale`. It starts with a mean of 0 and a deviation of 1."""
+
+    def __init__(self, size: int, dtype: torch.dtype = torch.float32, scale: float = 1) -> None:
+        super().__init__(size, dtype)
+        self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
         buffers: Any = self._buffers  # `self.mean` takes as long to find as to subtract
-        return (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
+        x = (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
+        return x if self.scale == 1 else x * self.scale
 
 
 @torch.no_grad()
@@ -3044,6 +3073,7 @@ class TrainedPolicy:
         self.parts = [part for part in observed_parts(seen, args, arrays) if not part.is_privileged]
         self.actions, self.memory = Actions(taken, args, arrays), dict[str, Any]()
         self.masks = Masks(self.actions) if self.actions.counts else None
+        self.has_memory = bool(agent.initial_state(1) or args.action_momentum and self.actions.dims)
         self.noise = torch.Generator().manual_seed(seed_stream(for_evaluation(args), "evaluation", 2)[1]).get_state()
 
     def first_memory(self, count: int) -> dict[str, Any]:
@@ -3079,7 +3109,7 @@ class TrainedPolicy:
         except EnvError as error:
             raise ValueError(str(error).replace("the environment gave", "the policy got")) from None
         if (known := len(self.memory.get("start", ()))) != count or not self.memory:
-            if self.memory.get("state"):
+            if self.memory and self.has_memory:
                 raise ValueError(f"the policy remembers {known} episodes, and got {count}: call reset() first")
             self.memory = self.first_memory(count)
         with torch.random.fork_rng([]):

@@ -113,6 +113,11 @@ class Args:
     eval_interval: Free[Interval] = 0  # steps between evaluations in training, which keep the best agent; 0: none
     eval_env_kwargs: Free[Json] = field(default_factory=dict)  # laid over --env-kwargs in evaluation and video
     eval_seed: Free[int | None] = None  # of evaluation's episodes and noise; None: --seed
+    critic_layers: tuple[Count, ...] = ()  # other widths for the critic; none: the actor's
+    critic_norm: bool = False  # LayerNorm in the critic's layers
+    obs_length: float = 0.0  # shrink a wide standardised vector to about this length; 0 leaves it as it is
+    action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
+    recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -186,10 +191,11 @@ class Agent(nn.Module):
         depth = 2 if self.encoder.has_vectors or args.critic_obs else 0  # a CNN alone is deep enough
         hidden = args.mlp_layers or [args.hidden_size or 64] * depth
         widths = [inputs, *hidden]
+        critic_widths = [inputs + self.critic_encoder.size, *(args.critic_layers or hidden)]
         self.actor = make_mlp(widths, args.activation)
-        self.critic = make_mlp([inputs + self.critic_encoder.size, *hidden], args.activation)
+        self.critic = make_mlp(critic_widths, args.activation, args.critic_norm)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
+        self.value_layer = init(nn.Linear(critic_widths[-1], 1), gain=1.0)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
     def values(self, features: Tensor, obs: Data) -> Data:
@@ -210,10 +216,11 @@ class Agent(nn.Module):
         return self.memory.initial_state(num_envs) if self.memory else {}
 
 
-def make_mlp(widths: list[int], activation: str) -> nn.Sequential:
+def make_mlp(widths: list[int], activation: str, norm: bool = False) -> nn.Sequential:
     layers, Activation = nn.Sequential(), {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[activation]
     for inputs, outputs in itertools.pairwise(widths):
-        layers.extend([init(nn.Linear(inputs, outputs)), Activation()])
+        layers.append(init(nn.Linear(inputs, outputs)))
+        layers.extend([nn.LayerNorm(outputs), Activation()] if norm else [Activation()])
     return layers
 
 
@@ -300,10 +307,13 @@ class GaussianHead(nn.Module):
 
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
-        self.size = actions.dims
+        self.size, self.momentum = actions.dims, args.action_momentum
         self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
+        if self.momentum:
+            last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
+            outputs = outputs + self.momentum * last_action
         return Gaussian(outputs, self.log_std)
 
 
@@ -404,9 +414,15 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int, stragglers: S
         last_step: Data = envs.observe() | {"state": state}
         _, last_step["features"], _ = agent(last_step)
     rollout = stack([*steps, last_step])
-    with torch.no_grad():  # acting needs no values, so the critic sees all steps at once
-        values = agent.values(rollout.pop("features"), rollout["obs"])
-        return rollout | values | {"next": look_ahead(agent, rollout, values)}, state
+    features = rollout.pop("features")  # acting needs no values, so the critic sees all steps at once
+    return with_values(agent, rollout, features), state
+
+
+@torch.no_grad()
+def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
+    """The rollout with the values of the agent as it is now. Its features, if given, save a forward pass."""
+    values = agent.values(agent(rollout)[1] if features is None else features, rollout["obs"])
+    return rollout | values | {"next": look_ahead(agent, rollout, values)}
 
 
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
@@ -415,7 +431,8 @@ def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
     After a termination the values mean nothing, and GAE ignores them.
     """
     ahead = tree_map(lambda x: x[1:], {key: rollout[key] for key in ("obs", "last_action", "state")} | values)
-    ahead |= rollout.get("next", {})  # where environments reset at once, `envs.step` gives the final obs
+    if "next" in rollout:  # where environments reset at once, `envs.step` gives the final obs
+        ahead["obs"] = rollout["next"]["obs"]
     cut = (rollout["truncated"] & rollout["start"][1:]).nonzero(as_tuple=True)  # time limits whose final obs has no row
     if len(cut[0]):
         final: Data = tree_map(lambda x: x[cut], ahead) | {"start": torch.zeros_like(cut[0], dtype=torch.bool)}
@@ -546,10 +563,14 @@ def gradient_step(
     return charted | {"grad_norm": grad_norm}
 
 
-def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args) -> dict[str, float]:
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, rollout: Data, rewards: Tensor, args: Args
+) -> dict[str, float]:
     """Train on one rollout. Returns the charted losses, averaged over the gradient steps."""
     history = []
-    for _ in range(args.update_epochs):
+    for index in range(args.update_epochs):
+        if args.recompute_adv and index > 0:  # what the critic has just learned travels further back with each epoch
+            batch = make_batch(with_values(agent, rollout), rewards, args)
         epoch = []
         for minibatch in minibatches(batch, args):
             if args.norm_adv:
@@ -596,7 +617,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
             with run.timed("time/update"):
                 rewards = learning_rewards(agent, rollout, args)
                 batch = make_batch(rollout, rewards, args)
-                metrics |= update(agent, optimizer, batch, args)
+                metrics |= update(agent, optimizer, batch, rollout, rewards, args)
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
 
             if args.adaptive_kl and "losses/approx_kl" in metrics:
@@ -916,10 +937,11 @@ def default_args(args: Args) -> Args:
         if (preset := args.preset or choose_preset(args)) not in PRESETS:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     defaults = PRESETS[preset] | {"preset": preset}
-    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
-        defaults.pop("mlp_layers", None)
-    if source and "activation" in flag_types():  # with another, the weights would load and act otherwise
-        defaults["activation"] = source["args"].get("activation", "tanh")
+    if args.hidden_size or vars(args).get("mlp_layers"):  # a flag that is given wins over the preset's others too
+        defaults = {name: value for name, value in defaults.items() if name not in ("mlp_layers", "critic_layers")}
+    for name in ["activation", "critic_layers", "critic_norm", "obs_length", "action_momentum"] if source else []:
+        if name in flag_types():  # with another value, the weights would not load, or would act otherwise
+            defaults[name] = source["args"].get(name, getattr(Args, name))
     return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 
@@ -1061,7 +1083,7 @@ class Encoder(nn.Module):
                 self.parts[part.key] = image = ImageEncoder(part, args)
                 size, kind = image.size, image.kind
             else:
-                self.parts[part.key], size, kind = make_normalizer(part), part.shape[0], "mlp"
+                self.parts[part.key], size, kind = make_normalizer(part, args.obs_length), part.shape[0], "mlp"
             self.size += size
             self.kinds.add(kind)
         self.has_vectors: bool = "mlp" in self.kinds
@@ -1072,9 +1094,11 @@ class Encoder(nn.Module):
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
 
 
-def make_normalizer(part: Part) -> nn.Module:
-    dtype = torch.float64 if part.dtype == np.float64 else torch.float32
-    return Normalizer(part.shape[-1], dtype) if part.is_standardized else nn.Identity()
+def make_normalizer(part: Part, length: float = 0) -> nn.Module:
+    """Adam moves each weight alike, so a step moves a layer of many inputs further, unless `length` shrinks them."""
+    size, dtype = part.shape[-1], torch.float64 if part.dtype == np.float64 else torch.float32
+    scale = min(1, length / math.sqrt(size)) if length and size else 1
+    return Normalizer(size, dtype, scale) if part.is_standardized else nn.Identity()
 
 
 class ImageEncoder(nn.Module):
@@ -1178,11 +1202,16 @@ def merge_moments(old: Tensor, new: Tensor) -> Tensor:
 
 
 class Normalizer(Statistics):
-    """Standardises the last axis, and clips it. It starts as the identity."""
+    """Standardises the last axis, clips it and applies `scale`. It starts with a mean of 0 and a deviation of 1."""
+
+    def __init__(self, size: int, dtype: torch.dtype = torch.float32, scale: float = 1) -> None:
+        super().__init__(size, dtype)
+        self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
         buffers: Any = self._buffers  # `self.mean` takes as long to find as to subtract
-        return (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
+        x = (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
+        return x if self.scale == 1 else x * self.scale
 
 
 @torch.no_grad()
@@ -3043,6 +3072,7 @@ class TrainedPolicy:
         self.parts = [part for part in observed_parts(seen, args, arrays) if not part.is_privileged]
         self.actions, self.memory = Actions(taken, args, arrays), dict[str, Any]()
         self.masks = Masks(self.actions) if self.actions.counts else None
+        self.has_memory = bool(agent.initial_state(1) or args.action_momentum and self.actions.dims)
         self.noise = torch.Generator().manual_seed(seed_stream(for_evaluation(args), "evaluation", 2)[1]).get_state()
 
     def first_memory(self, count: int) -> dict[str, Any]:
@@ -3078,7 +3108,7 @@ class TrainedPolicy:
         except EnvError as error:
             raise ValueError(str(error).replace("the environment gave", "the policy got")) from None
         if (known := len(self.memory.get("start", ()))) != count or not self.memory:
-            if self.memory.get("state"):
+            if self.memory and self.has_memory:
                 raise ValueError(f"the policy remembers {known} episodes, and got {count}: call reset() first")
             self.memory = self.first_memory(count)
         with torch.random.fork_rng([]):

@@ -208,6 +208,15 @@ class Setup:
         rollout = rollout or self.collect()
         return self.module.make_batch(rollout, self.rewards(rollout), self.args)
 
+    def update(self, optimizer):
+        """Train on a new rollout."""
+        rewards = self.rewards(rollout := self.collect())
+        return self.update_on(optimizer, self.module.make_batch(rollout, rewards, self.args), rollout, rewards)
+
+    def update_on(self, optimizer, batch, rollout=None, rewards=None):
+        sources = [rollout, rewards] if hasattr(self.args, "recompute_adv") else []
+        return self.module.update(self.agent, optimizer, batch, *sources, self.args)
+
     def perturb(self, scale=0.1):
         """Move the weights, so that ratios differ from 1 and no gradient is zero by symmetry."""
         with torch.no_grad():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from harness import Setup
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,3 +54,19 @@ def test_the_next_episode_does_not_move_earlier_advantages(script, is_time_limit
     flags = (never, end) if is_time_limit else (end, never)
     first, second = (gae(script, np.c_[[1, 2, x, x]], np.c_[[1, 2, 3, 4, 5]], *flags, 0.9, 0.9) for x in (0, 100))
     assert (first[:2] == second[:2]).all() and (first[2:] != second[2:]).all()
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
+@pytest.mark.parametrize("is_on", [False, True])
+def test_recomputed_targets_follow_the_critic(script, is_on, monkeypatch):
+    def spy(batch, args):
+        targets.append(batch["return"][batch["valid"]].mean().item())
+        with torch.no_grad():
+            setup.agent.value_layer.bias += 1
+        return []
+
+    flags = "--env-id probes:Constant-v0 --gamma 0.5 --gae-lambda 0 --no-norm-reward", "--recompute-adv" * is_on
+    setup, targets = Setup(script, *flags, script.optional(update_epochs=3, e_policy=3, e_value=3)), []
+    monkeypatch.setattr(script.module, "minibatches", spy)
+    setup.update(torch.optim.Adam(setup.agent.parameters()))
+    assert np.diff(targets) == pytest.approx([0.5 * is_on] * 2, abs=1e-5)

@@ -33,9 +33,9 @@ def test_rollouts_of_one_step(script):
 def test_a_rollout_of_reset_steps_moves_nothing(script):
     setup = Setup(script, "--env-id probes:Bandit-v0 --num-steps 1")
     optimizer = torch.optim.Adam(setup.agent.parameters())
-    assert script.module.update(setup.agent, optimizer, setup.batch(), setup.args)
+    assert setup.update(optimizer)
     before = [p.clone() for p in setup.agent.parameters()]
-    assert script.module.update(setup.agent, optimizer, setup.batch(), setup.args) == {}
+    assert setup.update(optimizer) == {}
     assert all(map(torch.equal, before, setup.agent.parameters()))
 
 

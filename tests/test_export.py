@@ -54,6 +54,11 @@ def check_against_evaluation(module, run, session):
 RANDOM, MASKED = "--env-id probes:Random-v0", "--env-id masked_envs:Masked-v0 --mask-actions"
 KINDS = {
     "rescaled": (["--env-id Pendulum-v1", {"max_episode_steps": 5}], "obs", "action"),
+    "momentum": (
+        ["--env-id Pendulum-v1 --action-momentum 0.9 --obs-length 1", {"max_episode_steps": 5}],
+        "obs state",
+        "action next_state",
+    ),
     "one-hot and mask": (["--env-id Taxi-v4 --mask-actions", {"max_episode_steps": 9}], "obs action_mask", "action"),
     "picture": ([RANDOM, "--lstm-size 4", {"obs": "picture"}], "obs state", "action next_state"),
     "mixed": (

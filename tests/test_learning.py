@@ -16,3 +16,9 @@ def test_pendulum(script):
     budget = 500_000 if script.name == "a2c_gae" else 200_000
     run = script.train(f"--env-id Pendulum-v1 --total-timesteps {budget} --no-cuda")
     assert run.json("summary")["train_return"] > -300  # random play gets about -1,200
+
+
+@pytest.mark.scripts("ppo")
+def test_momentum_explores_the_mountain(script):
+    run = script.train("--env-id MountainCarContinuous-v0 --action-momentum 0.95 --total-timesteps 60000 --no-cuda")
+    assert run.json("summary")["train_return"] > 85  # without the flag the car never reaches the goal, and gets 0

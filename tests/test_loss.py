@@ -87,7 +87,7 @@ def test_an_epoch_uses_each_valid_step_once_and_normalises_each_minibatch(script
     setup, real = Setup(script, flags), script.module.gradient_step
     monkeypatch.setattr(script.module, "gradient_step", spy)
     batch, seen = setup.batch(), []
-    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), batch, setup.args)
+    setup.update_on(torch.optim.Adam(setup.agent.parameters()), batch)
     assert sorted(seen) == sorted(batch["return"][batch["valid"]].tolist())
 
 
@@ -102,7 +102,7 @@ def test_the_kl_target_ends_the_update(script, target, steps):
 def test_no_critic_loss_leaves_the_critic_alone(script):
     setup = Setup(script, "--vf-coef 0")
     before = {name: p.clone() for name, p in setup.agent.named_parameters()}
-    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), setup.batch(), setup.args)
+    setup.update(torch.optim.Adam(setup.agent.parameters()))
     moved = {name.split(".")[0] for name, p in setup.agent.named_parameters() if not torch.equal(p, before[name])}
     assert moved == {"actor", "policy_layer"}
 
@@ -156,11 +156,12 @@ def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs,
 
 
 def test_no_function_changes_the_rollout_or_the_batch(script):
-    setup = Setup(script, "--env-id probes:Random-v0 --lstm-size 4 --norm-adv", {"obs": "nested", "action": "box"})
+    flags = "--env-id probes:Random-v0 --lstm-size 4 --norm-adv", "--recompute-adv" * (script.name != "a2c_gae")
+    setup = Setup(script, *flags, {"obs": "nested", "action": "box"})
     rollout = setup.collect()
     batch = setup.batch(before := script.module.tree_map(torch.clone, rollout))
     expected = script.module.tree_map(torch.clone, batch)
-    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters()), batch, setup.args)
+    setup.update_on(torch.optim.Adam(setup.agent.parameters()), batch, before, before["reward"])
     script.module.update_normalizers(setup.agent, batch)
     torch.testing.assert_close((before, batch), (rollout, expected), rtol=0, atol=0)
 

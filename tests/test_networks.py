@@ -29,6 +29,33 @@ def test_layers(script, flags, expected):
     assert layers(agent.actor) == layers(agent.critic) == expected
 
 
+def test_the_critic_s_own_layers(script):
+    agent = Setup(script, "--mlp-layers 7 --critic-layers 6 5 --critic-norm").agent
+    assert layers(agent.actor) == [7, nn.Tanh]
+    assert layers(agent.critic) == [6, nn.LayerNorm, nn.Tanh, 5, nn.LayerNorm, nn.Tanh]
+
+
+@plumbing
+@pytest.mark.parametrize(("length", "expected"), [(0, 2), (0.5, 0.5), (3, 2)])
+def test_a_wide_observation_is_shrunk_to_its_length(script, length, expected):
+    encoder = Setup(script, f"--obs-length {length}").agent.encoder
+    assert encoder({"obs": torch.ones(4)}).norm().item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "masked_envs:Masked-v0"])
+def test_momentum_adds_the_last_action_within_an_episode(script, env):
+    kwargs = {"max_episode_steps": 3} | ({"space": "mixed"} if "Masked" in env else {})
+    mask = "--mask-actions" * ("Masked" in env)
+    setup = Setup(script, f"--env-id {env} --num-steps 12 --action-momentum 0.5 --init-log-std 0", mask, kwargs)
+    torch.nn.init.zeros_(setup.agent.policy_layer.weight)
+    batch, dims = setup.batch(), setup.agent.actions.dims
+    policy = setup.outputs(batch)[0]
+    expected = 0.5 * batch["action"][:-1, :, -dims:].clamp(-1, 1) * ~batch["start"][1:, :, None]
+    assert batch["start"][1:].any() and batch["action"][..., -dims:].abs().max() > 1
+    torch.testing.assert_close(policy.mode[1:, :, -dims:], expected)
+    torch.testing.assert_close(policy.log_prob(batch["action"]), batch["log_prob"])
+
+
 @plumbing
 def test_lists_from_python_are_the_command_line_s(script):
     flags = dict(env_id="simulators:Scripted-v0", total_timesteps=1, eval_episodes=0, run_dir="run")

@@ -52,7 +52,7 @@ def test_each_loss_reaches_exactly_its_parameters(script, arch, value_side):
         script, f"--arch {arch} --lstm-size 4 --e-policy 1 --e-value 2 --num-minibatches 1", {"obs": "nested"}
     )
     trunk, recorder = {"encoder", "memory", "actor"}, Recorder(setup.agent)
-    script.module.update(setup.agent, recorder, setup.batch(), setup.args)
+    setup.update(recorder)
     assert [{name.split(".")[0] for name in step} for step in recorder.steps] == [
         value_side,
         value_side,
@@ -90,7 +90,7 @@ def test_the_auxiliary_loss_equals_a_plain_one(script, action):
 
 def test_the_first_auxiliary_step_starts_from_zero_and_from_the_current_policy(script):
     setup = filled(script, "--num-aux-rollouts 8")
-    script.module.update(setup.agent, torch.optim.Adam(setup.agent.parameters(), 0.1), setup.batch(), setup.args)
+    setup.update(torch.optim.Adam(setup.agent.parameters(), 0.1))
     recorder, data = Recorder(setup.agent), whole_buffer(setup)
     assert auxiliary_phase(setup, recorder)["losses/aux/kl_loss"] == pytest.approx(0, abs=1e-6)
     loss = script.module.aux_loss(setup.agent, data, setup.args)[0][data["valid"]].mean()

@@ -288,6 +288,16 @@ def test_init_from_keeps_the_activation_of_the_weights(script, expected):
     assert script.module.parse_args([*flags, "--activation", "elu"]).activation == "elu"
 
 
+def test_init_from_keeps_the_flags_that_the_weights_depend_on(script):
+    def shape(args):
+        return args.critic_layers, args.critic_norm, args.obs_length, args.action_momentum
+
+    run = script.train(script.small(), "--critic-layers 5 --critic-norm --obs-length 1 --action-momentum 0.5")
+    assert shape(script.module.parse_args(["--init-from", str(run.path)])) == ((5,), True, 1, 0.5)
+    flags = f"--env-id Pendulum-v1 --init-from {ROOT / 'tests/data/format-1/ppo-box'}".split()
+    assert shape(script.module.parse_args(flags)) == ((), False, 0, 0)
+
+
 @pytest.mark.exhaustive
 def test_fifty_kills_at_random_moments(script):
     rng, run, steps = random.Random(0), Folder("run"), []

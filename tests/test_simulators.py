@@ -51,6 +51,22 @@ def test_every_form_gives_the_same_values_and_episodes(script, flags, monkeypatc
         torch.testing.assert_close(first_steps(script, flags, form), expected, msg=lambda text: f"{name}: {text}")  # noqa: B023
 
 
+@pytest.mark.parametrize("form", [NEXT_STEP, {}], ids=["next-step", "same-step"])
+@pytest.mark.parametrize("flags", ["", "--lstm-size 8 --critic-obs secret"], ids=["mlp", "lstm"])
+def test_a_rollout_is_valued_again_by_the_critic_as_it_now_is(script, flags, form):
+    """The critic changes by a known map, which every value must follow, those of final observations too."""
+    setup = Setup(script, SCRIPTED, "--num-steps 13", flags, form)
+    setup.perturb(0.5)
+    setup.collect()
+    old, layer = setup.collect(), setup.agent.value_layer
+    with torch.no_grad():
+        layer.weight.mul_(2), layer.bias.mul_(2).add_(1)
+    new = script.module.with_values(setup.agent, old)
+    assert old["truncated"].any() and new.keys() == old.keys()
+    torch.testing.assert_close(new["value"], 2 * old["value"] + 1)
+    torch.testing.assert_close(new["next"]["value"], 2 * old["next"]["value"] + 1)
+
+
 def test_without_final_observations_the_one_before_stands_in(script):
     rollout = Setup(script, SCRIPTED, {"final": "none"}).collect()
     cut, going_on = rollout["truncated"], ~rollout["start"][1:]

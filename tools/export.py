@@ -102,7 +102,7 @@ class Graph(nn.Module):
             given = {x: part for x, part in named_parts(script, self.seen, "obs").items() if is_mask(x)}
             self.inputs |= given or {"action_mask": spaces.Box(0, 1, (policy.masks.size,), np.bool_)}
         self.first, self.layout = pytree.tree_flatten(self.policy.first_memory(1))  # `start` comes first
-        self.kept = self.find_memory() if self.agent.initial_state(1) else []
+        self.kept = self.find_memory() if self.policy.has_memory else []
         if self.kept:
             self.inputs["state"] = spaces.Box(0, 0, (sum(self.first[i].numel() for i in self.kept),))
             self.outputs["next_state"] = self.inputs["state"]
