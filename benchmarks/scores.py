@@ -18,6 +18,12 @@ PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
+WALKERS = "env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5"
+ABLATIONS = {
+    "preset": "",
+    "no-recompute": "--no-recompute-adv",
+    "plain-critic": "--critic-layers 64 64 --no-critic-norm",
+}
 COMMON = "--num-threads 1 --eval-episodes 0"
 
 # Each table's sweeps, by name, as arguments for tools/sweep.py.
@@ -25,9 +31,14 @@ TABLES = {
     "ppo": {
         "cartpole": f"{FIVE} -- ppo.py",
         "classic": f"{THREE} --grid env-id=Acrobot-v1,Pendulum-v1 -- ppo.py --total-timesteps 5e5",
+        "car": f"{THREE} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
-    "mujoco": {"ppo": f"{THREE} --grid env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5 -- ppo.py"},
+    "mujoco": {"ppo": f"{THREE} --grid {WALKERS} -- ppo.py"},
+    "ablation": {
+        name: f"{THREE} --grid {WALKERS} -- ppo.py --total-timesteps 3e5 --exp-name {name} {flags}"
+        for name, flags in ABLATIONS.items()
+    },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
     "atari": {"breakout": "-- ppo.py --env-id BreakoutNoFrameskip-v4 --total-timesteps 1e6"},
     "ppg": {
@@ -47,6 +58,8 @@ TABLES = {
         "invaders": f"{THREE} -- ppg.py --env-id {MINATAR}/SpaceInvaders-v1 {PIXELS} {PHASIC}",
     },
 }
+# The tables that compare across tasks, and the returns that count as 0 and 1 there.
+AGGREGATES = {"ablation": "--aggregate --normalize HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000"}
 
 
 def python(command: str) -> None:
@@ -71,9 +84,9 @@ def main() -> None:
             python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
         if name == "ranks":
             train_on_two_ranks()
-        command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{name}.png"
+        command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{name}.png {AGGREGATES.get(name, '')}"
         table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
-        (ROOT / f"benchmarks/results/{name}.md").write_text(f"{table}\n![Learning curves]({name}.png)\n")
+        (ROOT / f"benchmarks/results/{name}.md").write_text(f"{table}\n![The figure]({name}.png)\n")
         print(table)
 
 

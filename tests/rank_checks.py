@@ -50,7 +50,7 @@ def check_a_kl_stop_on_one_rank_stops_all():
     agent, batch, args = own_share("--target-kl 0.1 --update-epochs 5 --learning-rate 1e-6")
     batch["log_prob"].add_(2.0 * (RANK == 1))
     optimizer = torch.optim.Adam(agent.parameters(), 1e-6)
-    multi.update(agent, optimizer, batch, args)
+    multi.update(agent, optimizer, batch, None, None, args)
     assert optimizer.state_dict()["state"][0]["step"] == 2
     assert_equal_on_all_ranks(agent)
 
@@ -58,7 +58,7 @@ def check_a_kl_stop_on_one_rank_stops_all():
 def check_a_rank_too_short_to_fill_every_minibatch():
     agent, batch, args = own_share("--num-minibatches 16", {"obs": "nested"})
     assert RANK > 0 or batch["valid"].numel() < 16
-    losses = multi.update(agent, torch.optim.Adam(agent.parameters()), batch, args)
+    losses = multi.update(agent, torch.optim.Adam(agent.parameters()), batch, None, None, args)
     assert all(map(math.isfinite, losses.values())) and ranks.gather(losses) == [losses] * WORLD_SIZE
     assert_equal_on_all_ranks(agent)
 
@@ -75,6 +75,7 @@ def check_training_with_unreached_layers():
 
     agents, multi.Agent = [], Edited
     flags = "--env-id probes:Random-v0 --local-num-envs 2 --num-steps 8 --num-minibatches 2 --total-timesteps 200"
+    flags += " --recompute-adv"
     multi.train(multi.parse_args(words([flags, "--eval-episodes 0 --lstm-size 4 --no-cuda", {"obs": "nested"}])))
     assert_equal_on_all_ranks(agents[0])
     assert agents[0].unused == 1 and agents[0].rare != 1

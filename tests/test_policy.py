@@ -178,7 +178,7 @@ def test_bad_calls(script):
 EDITS = {
     "the loss": ("- args.ent_coef * entropy", "- 2 * args.ent_coef * entropy"),
     "a layer": ("Activation()])", "nn.LayerNorm(outputs), Activation()])"),
-    "no weight": ('{"tanh": nn.Tanh', '{"tanh": nn.GELU'),
+    "no weight": ("}[activation]", '}["elu"]'),
 }
 
 

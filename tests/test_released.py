@@ -169,9 +169,12 @@ def test_with_the_same_noise_it_learns_what_the_release_did(name, lstm_size):
     kwargs = {"action": "box", "max_episode_steps": 5}  # so that episodes end in both ways
     flags = script.small(), f"--env-id probes:Random-v0 --lstm-size {lstm_size} --norm-adv", kwargs
     start = released.train(*flags, "--total-timesteps 1")
+    # The presets have moved since, so today's script is given the release's.
+    then = {key: start.json("config")["args"][key] for key in ("gamma", "gae_lambda", "ent_coef")}
+    then = script.optional(**then), "--no-recompute-adv" * (script.name == "ppo")
     old, new = (
-        each.train(*flags, "--total-timesteps 200 --init-from", start.path, prepare=fix_the_noise)
-        for each in (released, script)
+        each.train(*flags, *more, "--total-timesteps 200 --init-from", start.path, prepare=fix_the_noise)
+        for each, more in ((released, ()), (script, then))
     )
     old, new, start = (script.module.read_checkpoint(run.path)["agent"] for run in (old, new, start))
     torch.testing.assert_close(*({key: x[key] for key in x if "moments" not in key} for x in (new, old)))
