@@ -28,7 +28,7 @@ class Workload:
             --total-timesteps {self.total_timesteps} --lstm-size {self.lstm_size} --{no}norm-obs --{no}norm-reward
             --learning-rate 2.5e-4 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --ent-coef 0.01 --vf-coef 0.5
             --max-grad-norm 0.5 --hidden-size {512 if self.is_atari else 64} --eval-episodes 0"""
-        flags += " --mask-actions" * self.masks
+        flags += " --mask-actions" * self.masks + " --preset discrete" * (not self.is_atari)  # the plainest network
         if self.script == "a2c_gae":
             return f"{flags} --no-norm-adv".split()
         flags += f" --update-epochs {self.epochs} --num-minibatches {self.minibatches}"
