@@ -113,9 +113,8 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(
-        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.995, gae_lambda=0.6,
-        num_minibatches=8, update_epochs=10, ent_coef=0.003, init_log_std=-0.8, recompute_adv=True,
-        activation="relu", critic_layers=(128, 128), critic_norm=True, obs_length=2.8,
+        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.993, gae_lambda=0.97,
+        num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.7,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,

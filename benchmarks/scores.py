@@ -19,11 +19,9 @@ PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 1
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
 WALKERS = "env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5"
-ABLATIONS = {
-    "preset": "",
-    "no-recompute": "--no-recompute-adv",
-    "plain-critic": "--critic-layers 64 64 --no-critic-norm",
-}
+LOW_LAMBDA = "--gamma 0.995 --gae-lambda 0.6 --ent-coef 0.003 --init-log-std -0.8 --activation relu --obs-length 2.8"
+CRITIC = "--critic-layers 128 128 --critic-norm"
+ABLATIONS = {"both": f"--recompute-adv {CRITIC}", "no-recompute": CRITIC, "plain-critic": "--recompute-adv"}
 COMMON = "--num-threads 1 --eval-episodes 0"
 
 # Each table's sweeps, by name, as arguments for tools/sweep.py.
@@ -36,7 +34,7 @@ TABLES = {
     },
     "mujoco": {"ppo": f"{THREE} --grid {WALKERS} -- ppo.py"},
     "ablation": {
-        name: f"{THREE} --grid {WALKERS} -- ppo.py --total-timesteps 3e5 --exp-name {name} {flags}"
+        name: f"{THREE} --grid {WALKERS} -- ppo.py --total-timesteps 3e5 --exp-name {name} {LOW_LAMBDA} {flags}"
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
