@@ -727,8 +727,8 @@ def default_args(args: Args) -> Args:
         if (preset := args.preset or choose_preset(args)) not in PRESETS:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     defaults = PRESETS[preset] | {"preset": preset}
-    if args.hidden_size or vars(args).get("mlp_layers"):  # a flag that is given wins over the preset's others too
-        defaults = {name: value for name, value in defaults.items() if name not in ("mlp_layers", "critic_layers")}
+    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
+        defaults.pop("mlp_layers", None)
     for name in ["activation", "critic_layers", "critic_norm", "obs_length", "action_momentum"] if source else []:
         if name in flag_types():  # with another value, the weights would not load, or would act otherwise
             defaults[name] = source["args"].get(name, getattr(Args, name))
