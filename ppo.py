@@ -105,6 +105,7 @@ class Args:
     obs_length: float = 0.0  # shrink a wide standardised vector to about this length; 0 leaves it as it is
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
+    stagger: bool = False  # cut the first episodes short, so that environments do not reach their time limit together
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -1358,11 +1359,16 @@ class Envs:
         self.is_partial = np.zeros(self.num_envs, bool)
 
     def stagger(self) -> None:
-        """Let a simulator start its episodes at random ages. Those are cut short, so they are not recorded."""
+        """Spread the first episodes' ends, so that a rollout holds all stages of the task. They are not recorded."""
         if hasattr(self.vector, "stagger"):
             with torch.inference_mode():
                 call_env(self.vector.stagger)
             self.is_partial[:] = True
+        elif self.args.stagger and type(self.vector) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
+            limit = self.args.env_kwargs.get("max_episode_steps") or env_spec(self.args).max_episode_steps or 0
+            cuts = np.arange(self.num_envs) * limit // self.num_envs
+            self.vector.set_attr("steps_to_cut", cuts.tolist())  # type: ignore[attr-defined]
+            self.is_partial = cuts > 0
 
     def observe(self) -> dict[str, Any]:
         """What the agent acts on."""
@@ -1899,7 +1905,7 @@ class Guarded(gym.Wrapper):
         super().__init__(env)
         self.parts, self.keys = observed_parts(env.observation_space, args), info_keys(args)
         self.masks = Masks(Actions(env.action_space, args)) if args.mask_actions else None
-        self.has_ended = False
+        self.has_ended, self.steps_to_cut = False, 0  # above 0, it is a time limit for this episode alone
 
     def checked(self, result: Any, method: str, length: int) -> tuple:
         if not isinstance(result, (tuple, list)) or len(result) != length or not isinstance(result[-1], dict):
@@ -1934,7 +1940,9 @@ class Guarded(gym.Wrapper):
         if not isinstance(terminated, bool) or not isinstance(truncated, bool):
             terminated = one_each("terminated", terminated, bool, 1).item()
             truncated = one_each("truncated", truncated, bool, 1).item()
+        truncated = truncated or self.steps_to_cut == 1
         self.has_ended = terminated or truncated
+        self.steps_to_cut = 0 if self.has_ended else self.steps_to_cut - 1
         if self.masks:
             info |= self.mask_entry(obs, result[-1], is_final=self.has_ended)
         return obs, reward, terminated, truncated, info

@@ -19,7 +19,7 @@ EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # incidental,
 # The defaults of flags that another script, or an earlier version, lacks: for folders copied without their script.
 NEUTRAL = dict(sync_frac=1, mlp_layers=[], activation="tanh", critic_obs=[], adaptive_kl=None, mask_actions=False)
 NEUTRAL |= dict(eval_env_kwargs={}, critic_layers=[], critic_norm=False, obs_length=0, action_momentum=0)
-NEUTRAL |= dict(recompute_adv=False)
+NEUTRAL |= dict(recompute_adv=False, stagger=False)
 
 
 @dataclass
