@@ -113,11 +113,10 @@ class Args:
     eval_interval: Free[Interval] = 0  # steps between evaluations in training, which keep the best agent; 0: none
     eval_env_kwargs: Free[Json] = field(default_factory=dict)  # laid over --env-kwargs in evaluation and video
     eval_seed: Free[int | None] = None  # of evaluation's episodes and noise; None: --seed
-    critic_layers: tuple[Count, ...] = ()  # other widths for the critic; none: the actor's
-    critic_norm: bool = False  # LayerNorm in the critic's layers
-    obs_length: float = 0.0  # shrink a wide standardised vector to about this length; 0 leaves it as it is
+    layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
+    final_gamma: Fraction | None = None  # move --gamma linearly to this over the run; None keeps it fixed
     stagger: bool = False  # cut the first episodes short, so that environments do not reach their time limit together
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
@@ -127,8 +126,9 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(
-        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.993, gae_lambda=0.97,
-        num_minibatches=8, update_epochs=10, ent_coef=0.0, init_log_std=-0.7,
+        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.99, final_gamma=0.999, gae_lambda=0.75,
+        num_minibatches=8, update_epochs=10, recompute_adv=True, ent_coef=0.003, init_log_std=-0.7, stagger=True,
+        hidden_size=128, activation="relu", layer_norm=True,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
@@ -192,11 +192,10 @@ class Agent(nn.Module):
         depth = 2 if self.encoder.has_vectors or args.critic_obs else 0  # a CNN alone is deep enough
         hidden = args.mlp_layers or [args.hidden_size or 64] * depth
         widths = [inputs, *hidden]
-        critic_widths = [inputs + self.critic_encoder.size, *(args.critic_layers or hidden)]
-        self.actor = make_mlp(widths, args.activation)
-        self.critic = make_mlp(critic_widths, args.activation, args.critic_norm)
+        self.actor = make_mlp(widths, args)
+        self.critic = make_mlp([inputs + self.critic_encoder.size, *hidden], args)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(critic_widths[-1], 1), gain=1.0)
+        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
     def values(self, features: Tensor, obs: Data) -> Data:
@@ -217,11 +216,11 @@ class Agent(nn.Module):
         return self.memory.initial_state(num_envs) if self.memory else {}
 
 
-def make_mlp(widths: list[int], activation: str, norm: bool = False) -> nn.Sequential:
-    layers, Activation = nn.Sequential(), {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[activation]
+def make_mlp(widths: list[int], args: Args) -> nn.Sequential:
+    layers, Activation = nn.Sequential(), {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[args.activation]
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(init(nn.Linear(inputs, outputs)))
-        layers.extend([nn.LayerNorm(outputs), Activation()] if norm else [Activation()])
+        layers.extend([nn.LayerNorm(outputs), Activation()] if args.layer_norm else [Activation()])
     return layers
 
 
@@ -611,6 +610,8 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
             remaining = 1 - run.global_step / args.total_timesteps
             if args.anneal_lr:
                 settings["lr"] = args.learning_rate * remaining
+            if args.final_gamma is not None:  # a short horizon learns fast, and a long one then learns to take care
+                args = replace(run.args, gamma=remaining * run.args.gamma + (1 - remaining) * args.final_gamma)
             metrics: dict[str, Any] = {"charts/learning_rate": settings["lr"]}
 
             with run.timed("time/rollout"), ranks.together():
@@ -921,8 +922,11 @@ def flag_types() -> dict[str, Any]:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Read the flags. Their defaults come from the run being continued, or else from the preset."""
     with caller_undisturbed():
-        args = tyro.cli(Args, args=argv, default=default_args(tyro.cli(Args, args=argv)))
-    vars(args)["_given"] = tuple(flag_types())
+        args, words = tyro.cli(Args, args=argv), sys.argv if argv is None else argv
+        given = tuple(x[2:].partition("=")[0].replace("-", "_") for x in words if x.startswith("--"))
+        vars(args)["_given"] = given
+        args = tyro.cli(Args, args=argv, default=default_args(args))
+    vars(args)["_given"] = (*given, *flag_types().keys() - {"gamma", "final_gamma"})  # a program may yet fix gamma
     return args
 
 
@@ -938,11 +942,13 @@ def default_args(args: Args) -> Args:
         if (preset := args.preset or choose_preset(args)) not in PRESETS:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     defaults = PRESETS[preset] | {"preset": preset}
-    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
-        defaults.pop("mlp_layers", None)
-    for name in ["activation", "critic_layers", "critic_norm", "obs_length", "action_momentum"] if source else []:
+    for name in ["hidden_size", "mlp_layers", "activation", "layer_norm", "action_momentum"] if source else []:
         if name in flag_types():  # with another value, the weights would not load, or would act otherwise
             defaults[name] = source["args"].get(name, getattr(Args, name))
+    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
+        defaults.pop("mlp_layers", None)
+    if "gamma" in args._given:
+        defaults.pop("final_gamma", None)
     return Args(**defaults, old_spaces=bool(source and source["args"].get("old_spaces")))
 
 
@@ -982,6 +988,8 @@ def resolve(args: Args) -> Args:
     defaults, unchanged = default_args(replace(args, **values)), stored_flags(Args())
     unset = [name for name in unchanged if name not in args._given and plain(values[name]) == unchanged[name]]
     filled = ["old_spaces", *unset] + ["preset"] * (args.preset is None)
+    if "gamma" in args._given and "final_gamma" in values.keys() - set(args._given):
+        filled.append("final_gamma")
     return replace(args, **values | {name: getattr(defaults, name) for name in filled})
 
 
@@ -1084,7 +1092,7 @@ class Encoder(nn.Module):
                 self.parts[part.key] = image = ImageEncoder(part, args)
                 size, kind = image.size, image.kind
             else:
-                self.parts[part.key], size, kind = make_normalizer(part, args.obs_length), part.shape[0], "mlp"
+                self.parts[part.key], size, kind = make_normalizer(part), part.shape[0], "mlp"
             self.size += size
             self.kinds.add(kind)
         self.has_vectors: bool = "mlp" in self.kinds
@@ -1095,11 +1103,9 @@ class Encoder(nn.Module):
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
 
 
-def make_normalizer(part: Part, length: float = 0) -> nn.Module:
-    """Adam moves each weight alike, so a step moves a layer of many inputs further, unless `length` shrinks them."""
-    size, dtype = part.shape[-1], torch.float64 if part.dtype == np.float64 else torch.float32
-    scale = min(1, length / math.sqrt(size)) if length and size else 1
-    return Normalizer(size, dtype, scale) if part.is_standardized else nn.Identity()
+def make_normalizer(part: Part) -> nn.Module:
+    dtype = torch.float64 if part.dtype == np.float64 else torch.float32
+    return Normalizer(part.shape[-1], dtype) if part.is_standardized else nn.Identity()
 
 
 class ImageEncoder(nn.Module):
@@ -1203,16 +1209,11 @@ def merge_moments(old: Tensor, new: Tensor) -> Tensor:
 
 
 class Normalizer(Statistics):
-    """Standardises the last axis, clips it and applies `scale`. It starts with a mean of 0 and a deviation of 1."""
-
-    def __init__(self, size: int, dtype: torch.dtype = torch.float32, scale: float = 1) -> None:
-        super().__init__(size, dtype)
-        self.scale = scale
+    """Standardises the last axis, and clips it. It starts with a mean of 0 and a deviation of 1."""
 
     def forward(self, x: Tensor) -> Tensor:
         buffers: Any = self._buffers  # `self.mean` takes as long to find as to subtract
-        x = (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
-        return x if self.scale == 1 else x * self.scale
+        return (x - buffers["mean"]).div_(buffers["std"]).clamp_(-10, 10).float()
 
 
 @torch.no_grad()
@@ -2550,13 +2551,14 @@ class Checkpoint:
             self.progress["script"] = f"{Path(__file__).stem}_edit_{zlib.crc32(Path(__file__).read_bytes())}.py"
 
     def note_new_budget(self, stored: dict[str, Any]) -> None:
-        """An annealed run that changes its budget is not the run that had it from the start."""
+        """A run with a schedule that changes its budget is not the run that had it from the start."""
         args, earlier = self.args, stored["args"]["total_timesteps"]
-        if args.anneal_lr and self.global_step and args.total_timesteps != earlier and not args.eval_only:
+        has_schedule = args.anneal_lr or getattr(args, "final_gamma", None) is not None
+        if has_schedule and self.global_step and args.total_timesteps != earlier and not args.eval_only:
             self.progress["earlier_budgets"] = [*self.progress.get("earlier_budgets", []), earlier]
             old = next((part["param_groups"][0]["lr"] for part in optimizer_states(stored)), math.nan)
             new = args.learning_rate * max(0, 1 - self.global_step / args.total_timesteps)
-            if ranks.rank == 0:
+            if ranks.rank == 0 and args.anneal_lr:
                 print(f"Note: the budget was {earlier:,}, so the annealed rate now goes from {old:.3g} to {new:.3g}.")
 
     def save(self, is_best: bool = False) -> None:

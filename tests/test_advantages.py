@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from harness import Setup
+from harness import Folder, Setup
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -70,3 +72,35 @@ def test_recomputed_targets_follow_the_critic(script, is_on, monkeypatch):
     monkeypatch.setattr(script.module, "minibatches", spy)
     setup.update(torch.optim.Adam(setup.agent.parameters()))
     assert np.diff(targets) == pytest.approx([0.5 * is_on] * 2, abs=1e-5)
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
+def test_the_discount_follows_the_steps_across_a_restart(script, monkeypatch):
+    def spy(*values):
+        discounts.append(values[-1].gamma)
+        return compute_gae(*values)
+
+    compute_gae, discounts = script.module.compute_gae, []
+    monkeypatch.setattr(script.module, "compute_gae", spy)
+    flags = "--env-id probes:Counter-v0 --gamma 0.5 --final-gamma 0.8 --no-anneal-lr --run-dir run"
+    for budget in (48, 80):  # 16 valid steps a rollout
+        script.module.train(script.args(flags, f"--total-timesteps {budget}"))
+    assert discounts == pytest.approx([0.5, 0.6, 0.7, 0.68, 0.74])
+    config = Folder("run").json("config")
+    assert config["args"]["gamma"] == 0.5 and config["earlier_budgets"] == [48]
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
+def test_a_given_discount_stays_fixed(script):
+    module, preset = script.module, "--preset continuous"
+    assert script.args(preset).final_gamma == module.resolve(module.Args(preset="continuous")).final_gamma == 0.999
+    for gamma in (0.9, 0.99, module.Args.gamma):  # the preset's value, and the default, count as given too
+        assert script.args(preset, f"--gamma {gamma}").final_gamma is None
+        assert script.args(preset, f"--gamma={gamma} --final-gamma 0.7").final_gamma == 0.7
+        assert module.resolve(module.Args(preset="continuous", gamma=gamma)).final_gamma is None
+        assert module.resolve(replace(script.args(preset), gamma=gamma)).final_gamma is None
+        for flags, expected in ("", None), ("--final-gamma 0.7", 0.7):
+            args = script.args(preset, flags)
+            assert module.resolve(args) == args
+            args.gamma = gamma
+            assert (module.resolve(args).gamma, module.resolve(args).final_gamma) == (gamma, expected)

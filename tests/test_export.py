@@ -55,7 +55,7 @@ RANDOM, MASKED = "--env-id probes:Random-v0", "--env-id masked_envs:Masked-v0 --
 KINDS = {
     "rescaled": (["--env-id Pendulum-v1", {"max_episode_steps": 5}], "obs", "action"),
     "momentum": (
-        ["--env-id Pendulum-v1 --action-momentum 0.9 --obs-length 1", {"max_episode_steps": 5}],
+        ["--env-id Pendulum-v1 --action-momentum 0.9 --layer-norm", {"max_episode_steps": 5}],
         "obs state",
         "action next_state",
     ),

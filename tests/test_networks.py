@@ -29,17 +29,9 @@ def test_layers(script, flags, expected):
     assert layers(agent.actor) == layers(agent.critic) == expected
 
 
-def test_the_critic_s_own_layers(script):
-    agent = Setup(script, "--mlp-layers 7 --critic-layers 6 5 --critic-norm").agent
-    assert layers(agent.actor) == [7, nn.Tanh]
-    assert layers(agent.critic) == [6, nn.LayerNorm, nn.Tanh, 5, nn.LayerNorm, nn.Tanh]
-
-
-@plumbing
-@pytest.mark.parametrize(("length", "expected"), [(0, 2), (0.5, 0.5), (3, 2)])
-def test_a_wide_observation_is_shrunk_to_its_length(script, length, expected):
-    encoder = Setup(script, f"--obs-length {length}").agent.encoder
-    assert encoder({"obs": torch.ones(4)}).norm().item() == pytest.approx(expected)
+def test_layer_norm(script):
+    agent = Setup(script, "--mlp-layers 6 5 --layer-norm").agent
+    assert layers(agent.actor) == layers(agent.critic) == [6, nn.LayerNorm, nn.Tanh, 5, nn.LayerNorm, nn.Tanh]
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "masked_envs:Masked-v0"])

@@ -116,14 +116,13 @@ def test_cost_from_info():
     assert run.chart("losses/cost_value")[-1, 1] == pytest.approx((5.5 + 7 + 6) / 3, abs=0.1)
 
 
-def test_layer_norm_and_dropout(memory):
+def test_dropout(memory):
     flags = "--env-id probes:Target-v0 --num-minibatches 1 --update-epochs 1 --learning-rate 1e-2 --num-steps 8"
-    script = patched("LayerNorm and dropout in the MLPs")
+    script = patched("Dropout in the MLPs")
     run = train_with_a_stop(script, 6000, QUICK, memory, flags, "--eval-episodes 3 --eval-greedy", {"best": [17]})
-    returns, weights = run.json("eval")["returns"], run.checkpoint()["agent"]
+    returns = run.json("eval")["returns"]
     assert len(set(returns)) == 1 and returns[0] > -0.5, "evaluation has no dropout"
     assert run.chart("losses/approx_kl")[-10:, 1].min() > 1e-4, "the old log-probabilities are those that acted"
-    assert all(weights[f"{name}.1.weight"].std() > 0 for name in ("actor", "critic"))
 
 
 def test_kl_penalty(memory):

@@ -290,12 +290,12 @@ def test_init_from_keeps_the_activation_of_the_weights(script, expected):
 
 def test_init_from_keeps_the_flags_that_the_weights_depend_on(script):
     def shape(args):
-        return args.critic_layers, args.critic_norm, args.obs_length, args.action_momentum
+        return args.mlp_layers, args.layer_norm, args.action_momentum
 
-    run = script.train(script.small(), "--critic-layers 5 --critic-norm --obs-length 1 --action-momentum 0.5")
-    assert shape(script.module.parse_args(["--init-from", str(run.path)])) == ((5,), True, 1, 0.5)
+    run = script.train(script.small(), "--mlp-layers 5 --layer-norm --action-momentum 0.5")
+    assert shape(script.module.parse_args(["--init-from", str(run.path)])) == ((5,), True, 0.5)
     flags = f"--env-id Pendulum-v1 --init-from {ROOT / 'tests/data/format-1/ppo-box'}".split()
-    assert shape(script.module.parse_args(flags)) == ((), False, 0, 0)
+    assert shape(script.module.parse_args(flags)) == ((), False, 0)
 
 
 @pytest.mark.exhaustive

@@ -18,8 +18,8 @@ INCIDENTAL = set(
 EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # incidental, unless evaluations are compared
 # The defaults of flags that another script, or an earlier version, lacks: for folders copied without their script.
 NEUTRAL = dict(sync_frac=1, mlp_layers=[], activation="tanh", critic_obs=[], adaptive_kl=None, mask_actions=False)
-NEUTRAL |= dict(eval_env_kwargs={}, critic_layers=[], critic_norm=False, obs_length=0, action_momentum=0)
-NEUTRAL |= dict(recompute_adv=False, stagger=False)
+NEUTRAL |= dict(eval_env_kwargs={}, layer_norm=False, action_momentum=0, recompute_adv=False, final_gamma=None)
+NEUTRAL |= dict(stagger=False)
 
 
 @dataclass
