@@ -107,8 +107,8 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(
-        total_timesteps=1_000_000, num_envs=32, num_steps=8, learning_rate=3e-3, gamma=0.95, gae_lambda=0.9,
-        ent_coef=0.0, init_log_std=-0.5, activation="relu", stagger=True,
+        total_timesteps=1_000_000, num_envs=32, num_steps=8, learning_rate=1e-3, gamma=0.95, gae_lambda=0.9,
+        ent_coef=0.0, init_log_std=-0.5, activation="relu", layer_norm=True, stagger=True,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=16, num_steps=5, learning_rate=7e-4, gamma=0.99, gae_lambda=1.0,
