@@ -1,6 +1,6 @@
 """Train the runs behind the score tables in docs/, then write their tables and plots to benchmarks/results/.
 
-    python benchmarks/scores.py              # everything: a few hours on two cores
+    python benchmarks/scores.py              # everything: many hours on two cores
     python benchmarks/scores.py ppo a2c
 
 Run it again to continue. The runs are kept under runs/scores/.
@@ -17,24 +17,36 @@ PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8
 PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
+FRESH, FRESH_FOR_A2C = "--seeds 4 5 6", "--seeds 14 15 16 17 18"  # they took no part in choosing `continuous`
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
 WALKERS = "env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5"
-LOW_LAMBDA = "--gamma 0.995 --gae-lambda 0.6 --ent-coef 0.003 --init-log-std -0.8 --activation relu --obs-length 2.8"
-CRITIC = "--critic-layers 128 128 --critic-norm"
-ABLATIONS = {"both": f"--recompute-adv {CRITIC}", "no-recompute": CRITIC, "plain-critic": "--recompute-adv"}
+MUJOCO = f"{WALKERS},Ant-v5,Humanoid-v5,Swimmer-v5"
+FIRST_PRESET = "--gamma 0.993 --gae-lambda 0.97 --ent-coef 0 --hidden-size 64 --activation tanh"
+FIRST_PRESET += " --no-layer-norm --no-recompute-adv --no-stagger"
+ABLATIONS = {
+    "preset": "",
+    "no-recompute": "--no-recompute-adv",
+    "no-layer-norm": "--no-layer-norm",
+    "fixed-gamma": "--gamma 0.995",
+    "no-stagger": "--no-stagger",
+}
 COMMON = "--num-threads 1 --eval-episodes 0"
 
 # Each table's sweeps, by name, as arguments for tools/sweep.py.
 TABLES = {
     "ppo": {
         "cartpole": f"{FIVE} -- ppo.py",
-        "classic": f"{THREE} --grid env-id=Acrobot-v1,Pendulum-v1 -- ppo.py --total-timesteps 5e5",
-        "car": f"{THREE} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
+        "acrobot": f"{THREE} -- ppo.py --env-id Acrobot-v1 --total-timesteps 5e5",
+        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5",
+        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
-    "mujoco": {"ppo": f"{THREE} --grid {WALKERS} -- ppo.py"},
+    "mujoco": {
+        "preset": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile",
+        "0.1.0": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --exp-name 0.1.0 {FIRST_PRESET}",
+    },
     "ablation": {
-        name: f"{THREE} --grid {WALKERS} -- ppo.py --total-timesteps 3e5 --exp-name {name} {LOW_LAMBDA} {flags}"
+        name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --exp-name {name} {flags}"
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
@@ -45,7 +57,7 @@ TABLES = {
     },
     "a2c": {
         "classic": f"{THREE} --grid env-id=CartPole-v1,Acrobot-v1 -- a2c_gae.py",
-        "pendulum": f"{FIVE} -- a2c_gae.py --env-id Pendulum-v1",
+        "pendulum": f"{FRESH_FOR_A2C} -- a2c_gae.py --env-id Pendulum-v1",
         "doorkey": f"{THREE} -- a2c_gae.py --env-id minigrid:MiniGrid-DoorKey-5x5-v0 --total-timesteps 1.5e5",
         "memory": f"{THREE} --grid lstm-size=0,64 -- a2c_gae.py --env-id tests.probes:BlindCartPole-v0",
     },
@@ -56,8 +68,9 @@ TABLES = {
         "invaders": f"{THREE} -- ppg.py --env-id {MINATAR}/SpaceInvaders-v1 {PIXELS} {PHASIC}",
     },
 }
-# The tables that compare across tasks, and the returns that count as 0 and 1 there.
-AGGREGATES = {"ablation": "--aggregate --normalize HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000"}
+# The tables that also compare across tasks, and the returns that count as 0 and 1 there.
+WALKER_RANGES = "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000"
+RANGES = {"ablation": WALKER_RANGES, "mujoco": f"{WALKER_RANGES} Ant-v5=0:5000 Humanoid-v5=0:5000 Swimmer-v5=0:350"}
 
 
 def python(command: str) -> None:
@@ -71,6 +84,13 @@ def train_on_two_ranks() -> None:
         python(f"{torchrun} ppo_multigpu.py --env-id HalfCheetah-v5 --seed {seed} --run-dir {folder} {COMMON}")
 
 
+def report(name: str, stem: str, options: str = "") -> None:
+    command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{stem}.png {options}"
+    table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
+    (ROOT / f"benchmarks/results/{stem}.md").write_text(f"{table}\n![The figure]({stem}.png)\n")
+    print(table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; default: all")
@@ -82,10 +102,9 @@ def main() -> None:
             python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
         if name == "ranks":
             train_on_two_ranks()
-        command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{name}.png {AGGREGATES.get(name, '')}"
-        table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
-        (ROOT / f"benchmarks/results/{name}.md").write_text(f"{table}\n![The figure]({name}.png)\n")
-        print(table)
+        report(name, name)
+        if name in RANGES:
+            report(name, f"{name}-aggregate", f"--aggregate --normalize {RANGES[name]}")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,7 @@ def test_gru():
 def test_beta_distribution(memory):
     """The best action is the upper bound. A Gaussian's clipped samples land on it exactly, and a Beta's only near."""
     flags = QUICK, memory, "--env-id probes:Target-v0 --learning-rate 1e-2 --eval-episodes 1 --eval-greedy"
+    flags += ("--activation tanh",)  # unbounded layers sharpen the Beta until float32 rounds a sample to the bound
     run = train_with_a_stop(patched("A Beta distribution for Box actions"), 6000, *flags, {"best": [20]})
     assert run.json("summary")["train_return"] > -0.5 and run.json("eval")["returns"][0] > -0.1
     assert (
