@@ -62,7 +62,7 @@ class Args:
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
 
     encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
-    hidden_size: Count | None = None  # None: 64 in MLPs; 128, 512 and 256 after the three CNNs
+    hidden_size: Count | None = None  # layer width; None: 64 in MLPs; 128, 512 and 256 after the three CNNs
     lstm_size: int = 0  # 0 means no memory
     init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
@@ -98,7 +98,7 @@ class Args:
     eval_seed: Free[int | None] = None  # of evaluation's episodes and noise; None: --seed
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
-    stagger: bool = False  # cut the first episodes short, so that environments do not reach their time limit together
+    stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -210,7 +210,7 @@ class Memory(nn.Module):
         return hidden, {"hidden": hidden, "cell": cell}
 
     def replay(self, xs: Tensor, starts: Tensor, state: Data) -> Tensor:
-        if isinstance(self.cell, nn.LSTMCell):  # the loop below, ten times as fast; remove this if you change `step`
+        if isinstance(self.cell, nn.LSTMCell):  # a tenfold faster form of the loop; remove it if you change `step`
             return replay_lstm(self.cell, xs, starts, state["hidden"], state["cell"])
         outputs = []
         for x, start in zip(xs, starts, strict=True):
@@ -452,7 +452,7 @@ def compute_gae(
 def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
     """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
     batch = tree_map(lambda x: x[: len(rewards)], rollout)
-    ahead = batch.pop("next")  # no loss reads it, so the batch is spared its weight
+    ahead = batch.pop("next")  # no loss reads it, so minibatches need not copy it
     batch["advantage"] = compute_gae(
         rewards, batch["value"], ahead["value"], batch["terminated"], batch["truncated"], args
     )

@@ -52,7 +52,7 @@ class Args:
     num_steps: Count = 64  # steps per environment in a rollout
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
-    gamma: Fraction = 0.999  # discount
+    gamma: Fraction = 0.999  # discount; if you give it, a preset's --final-gamma is dropped
     gae_lambda: Fraction = 0.98  # 0 gives one-step TD advantages, 1 gives n-step returns
     num_minibatches: Count = 4  # gradient steps per epoch
     update_epochs: Count = 4  # passes over each rollout
@@ -65,7 +65,7 @@ class Args:
     max_grad_norm: float = 0.5  # clip the gradient to this norm; 0 turns clipping off
 
     encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
-    hidden_size: Count | None = None  # None: 64 in MLPs; 128, 512 and 256 after the three CNNs
+    hidden_size: Count | None = None  # layer width; None: 64 in MLPs; 128, 512 and 256 after the three CNNs
     lstm_size: int = 0  # 0 means no memory
     init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
@@ -104,7 +104,7 @@ class Args:
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
     final_gamma: Fraction | None = None  # move --gamma linearly to this over the run; None keeps it fixed
-    stagger: bool = False  # cut the first episodes short, so that environments do not reach their time limit together
+    stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
 
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
     _given: Hidden[tuple[str, ...]] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
@@ -112,7 +112,7 @@ class Args:
 
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
-    "continuous": dict(
+    "continuous": dict(  # lambda can be low because the advantages are recomputed
         total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.99, final_gamma=0.999, gae_lambda=0.75,
         num_minibatches=8, update_epochs=10, recompute_adv=True, ent_coef=0.003, init_log_std=-0.7, stagger=True,
         hidden_size=128, activation="relu", layer_norm=True,
@@ -226,7 +226,7 @@ class Memory(nn.Module):
         return hidden, {"hidden": hidden, "cell": cell}
 
     def replay(self, xs: Tensor, starts: Tensor, state: Data) -> Tensor:
-        if isinstance(self.cell, nn.LSTMCell):  # the loop below, ten times as fast; remove this if you change `step`
+        if isinstance(self.cell, nn.LSTMCell):  # a tenfold faster form of the loop; remove it if you change `step`
             return replay_lstm(self.cell, xs, starts, state["hidden"], state["cell"])
         outputs = []
         for x, start in zip(xs, starts, strict=True):
@@ -468,7 +468,7 @@ def compute_gae(
 def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
     """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
     batch = tree_map(lambda x: x[: len(rewards)], rollout)
-    ahead = batch.pop("next")  # no loss reads it, so the batch is spared its weight
+    ahead = batch.pop("next")  # no loss reads it, so minibatches need not copy it
     batch["advantage"] = compute_gae(
         rewards, batch["value"], ahead["value"], batch["terminated"], batch["truncated"], args
     )
@@ -499,7 +499,7 @@ def standardize(x: Tensor, valid: Tensor) -> Tensor:
 def ppo_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
     """The loss of each step, and other numbers of each to chart. `gradient_step` averages over the valid ones."""
     policy, features, _ = agent(batch)
-    value = agent.values(features, batch["obs"])["value"]  # the batch's own value and log_prob are the old ones
+    value = agent.values(features, batch["obs"])["value"]  # the batch's value and log_prob predate this step
 
     # How much likelier each action is now than when it was taken. On reset steps that could overflow, hence the mask.
     log_ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]) * batch["valid"]
@@ -540,7 +540,7 @@ def update(
     """Train on one rollout. Returns the charted losses, averaged over the gradient steps."""
     history = []
     for index in range(args.update_epochs):
-        if args.recompute_adv and index > 0:  # what the critic has just learned travels further back with each epoch
+        if args.recompute_adv and index > 0:  # a better critic each epoch carries credit to earlier steps
             batch = make_batch(with_values(agent, rollout), rewards, args)
         epoch = []
         for minibatch in minibatches(batch, args):
@@ -578,7 +578,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
             remaining = 1 - run.global_step / args.total_timesteps
             if args.anneal_lr:
                 settings["lr"] = args.learning_rate * remaining
-            if args.final_gamma is not None:  # a short horizon learns fast, and a long one then learns to take care
+            if args.final_gamma is not None:  # a short horizon learns fast; a long one then heeds distant failures
                 args = replace(run.args, gamma=remaining * run.args.gamma + (1 - remaining) * args.final_gamma)
             metrics: dict[str, Any] = {"charts/learning_rate": settings["lr"]}
 
