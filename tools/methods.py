@@ -40,7 +40,7 @@ def find_methods(groups: list[Group]) -> list[Method]:
 
 
 def match(tasks: list[list[Group]], flags: list[str]) -> list[Match]:
-    """Recipes that account for every group. Those that reach more tasks come first, then those that name values."""
+    """Recipes that account for every group: first those with more tasks, then more new groups, then named values."""
     found: list[Match] = []
     for task in tasks:  # narrow each recipe so far by each group here that agrees with it, and start new ones
         recipes = [(recipe_of(group, flags), group) for group in task]
@@ -56,10 +56,15 @@ def match(tasks: list[list[Group]], flags: list[str]) -> list[Match]:
             best.setdefault(str([sorted(ways) for ways in recipe.values()]), (recipe, members))
         found = list(best.values())
     chosen: list[Match] = []
-    for recipe, members in sorted(found, key=lambda pair: (-len(pair[1]), list(pair[0].values()).count({UNSET}))):
-        if set(map(id, members)) - {id(group) for _, others in chosen for group in others}:
-            chosen.append((recipe, members))
     order = [id(group) for task in tasks for group in task]
+    left = set(order)
+
+    def merit(pair: Match) -> tuple[int, int, int]:
+        return len(pair[1]), len(left.intersection(map(id, pair[1]))), -list(pair[0].values()).count({UNSET})
+
+    while left:
+        chosen.append(max((pair for pair in found if left.intersection(map(id, pair[1]))), key=merit))
+        left.difference_update(map(id, chosen[-1][1]))
     return sorted(chosen, key=lambda pair: order.index(id(pair[1][0])))
 
 
