@@ -1310,7 +1310,7 @@ class Envs:
             with torch.inference_mode():
                 call_env(self.vector.stagger)
             self.is_partial[:] = True
-        elif self.args.stagger and type(self.vector) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
+        elif self.args.stagger and is_guarded(self.vector):
             limit = self.args.env_kwargs.get("max_episode_steps") or env_spec(self.args).max_episode_steps or 0
             cuts = np.arange(self.num_envs) * limit // self.num_envs
             self.vector.set_attr("steps_to_cut", cuts.tolist())  # type: ignore[attr-defined]
@@ -1895,6 +1895,12 @@ class Guarded(gym.Wrapper):
 
     def close(self) -> None:
         close_or_warn(self.env)  # each on its own, so that one failure leaves no other open
+
+
+def is_guarded(vector: Any) -> bool:
+    """Whether it holds `Guarded` environments. An id's own vector environment may be of the same class, and not."""
+    is_stock = type(vector) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
+    return is_stock and all(vector.call("has_wrapper_attr", "steps_to_cut"))
 
 
 def close_or_warn(env: Any) -> None:

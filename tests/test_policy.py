@@ -177,8 +177,8 @@ def test_bad_calls(script):
 
 EDITS = {
     "the loss": ("- args.ent_coef * entropy", "- 2 * args.ent_coef * entropy"),
-    "a layer": ("Activation()])", "nn.LayerNorm(outputs), Activation()])"),
-    "no weight": ("}[activation]", '}["elu"]'),
+    "a layer": ("layers.append(init(", "layers.append(nn.LayerNorm(inputs))\n        layers.append(init("),
+    "no weight": ("}[args.activation]", '}["elu"]'),
 }
 
 

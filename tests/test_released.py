@@ -170,7 +170,7 @@ def test_with_the_same_noise_it_learns_what_the_release_did(name, lstm_size):
     flags = script.small(), f"--env-id probes:Random-v0 --lstm-size {lstm_size} --norm-adv", kwargs
     start = released.train(*flags, "--total-timesteps 1")
     # The presets have moved since, so today's script is given the release's.
-    then = {key: start.json("config")["args"][key] for key in ("gamma", "gae_lambda", "ent_coef")}
+    then = {key: start.json("config")["args"][key] for key in ("learning_rate", "gamma", "gae_lambda", "ent_coef")}
     then = script.optional(**then), "--no-stagger", "--no-recompute-adv" * (script.name != "a2c_gae")
     old, new = (
         each.train(*flags, *more, "--total-timesteps 200 --init-from", start.path, prepare=fix_the_noise)
