@@ -536,7 +536,7 @@ def compute_gae(
 def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
     """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
     batch = tree_map(lambda x: x[: len(rewards)], rollout)
-    ahead = batch.pop("next")  # no loss reads it, so minibatches need not copy it
+    ahead = batch.pop("next")  # no loss reads it, so the update need not copy it
     batch["advantage"] = compute_gae(
         rewards, batch["value"], ahead["value"], batch["terminated"], batch["truncated"], args
     )
