@@ -18,7 +18,7 @@ test-exhaustive: .venv/dev.stamp
 	$(PYTEST) -m exhaustive
 
 test-mjlab: .venv-mjlab/stamp
-	.venv-mjlab/bin/python -m pytest tests/test_mjlab.py
+	.venv-mjlab/bin/python -m pytest tests/envs/test_mjlab.py
 
 lint: .venv/dev.stamp
 	.venv/bin/ruff check .

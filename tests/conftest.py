@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, SCRIPTS, Job, Script
+from harness import ROOT, SCRIPTS, SUPPORT, Job, Script
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SUPPORT), str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ.pop("DISPLAY", None)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the scripts would inherit that it is ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)

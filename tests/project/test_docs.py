@@ -34,7 +34,7 @@ def test_training_commands(page):
 def test_the_torchrun_command():
     (words,) = [words for words in commands("README.md") if words[0] == "torchrun"]
     words = [ROOT / word if word.endswith(".py") else word for word in words[1:]]
-    job = Job(ROOT / "tests/torchrun.py", ["--local-addr 127.0.0.1", *words, SMALL])
+    job = Job(ROOT / "tests/support/torchrun.py", ["--local-addr 127.0.0.1", *words, SMALL])
     assert job.wait() == 0 and "Evaluation: return" in job.output, job.output
 
 

@@ -29,7 +29,7 @@ ENDLESS = "--env-id probes:Counter-v0 --total-timesteps 1e9"
 
 def torchrun(ranks, *flags, script=SCRIPT):
     options = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
-    return Job(ROOT / "tests/torchrun.py", [options, script, *flags])
+    return Job(ROOT / "tests/support/torchrun.py", [options, script, *flags])
 
 
 def nodes(*flags, address="127.0.0.1", prepare=(os.chdir, os.chdir)):
@@ -40,7 +40,7 @@ def nodes(*flags, address="127.0.0.1", prepare=(os.chdir, os.chdir)):
     for node in 0, 1:
         os.makedirs(f"node{node}", exist_ok=True)
         enter = functools.partial(prepare[node], f"node{node}")
-        jobs.append(Job(ROOT / "tests/torchrun.py", [options, f"--node-rank {node}", SCRIPT, *flags], enter))
+        jobs.append(Job(ROOT / "tests/support/torchrun.py", [options, f"--node-rank {node}", SCRIPT, *flags], enter))
     return jobs
 
 
@@ -77,7 +77,7 @@ def test_one_rank_is_ppo_bit_for_bit(flags):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_gradients_stops_and_unreached_layers(ranks):
-    job = torchrun(ranks, script=ROOT / "tests/rank_checks.py")
+    job = torchrun(ranks, script=ROOT / "tests/support/rank_checks.py")
     succeed(job)
     assert job.output.count("passed") == ranks and len(os.listdir("runs")) == 1
 

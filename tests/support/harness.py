@@ -20,7 +20,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+SUPPORT = ROOT / "tests/support"
 SCRIPTS = ["ppo", "ppo_multigpu", "ppg", "a2c_gae"]
 
 # The plumbing is the same text in all four, so its tests run on one.
