@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from jobs import SCRIPTS
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+
+from onefile_rl.launch.jobs import SCRIPTS
 
 Arrays = dict[str, np.ndarray]  # by the file's names
 

@@ -15,8 +15,9 @@ import optuna
 import psutil
 import pytest
 from harness import ROOT, Folder, wait_until, words
-from trials import Run, Task
-from tune import Range, read_task, space_axis
+
+from onefile_rl.launch.trials import Run, Task
+from onefile_rl.launch.tune import Range, read_task, space_axis
 
 OUT = Path("my runs?")
 TUNE = [sys.executable, ROOT / "tools/tune.py", "--out", OUT]

@@ -7,10 +7,11 @@ import signal
 from functools import partial
 from pathlib import Path
 
-import jobs
 import pytest
 import torch
 from harness import Folder, plumbing, refused, wait_until
+
+from onefile_rl.launch import jobs
 
 pytestmark = plumbing
 LARGE = "--hidden-size 512"

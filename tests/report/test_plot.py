@@ -5,18 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import figures
-import groups
 import imageio.v2 as imageio
 import numpy as np
-import plot
 import pytest
 from harness import ROOT, Script
 from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import cells, main, make_run
-from run_folders import ReadError, read_episodes, read_runs
-from script_defaults import read_defaults
+
+from onefile_rl.report import figures, groups, plot
+from onefile_rl.report.run_folders import ReadError, read_episodes, read_runs
+from onefile_rl.report.script_defaults import read_defaults
 
 CSV = "global_step,return,length,seconds\n900,-1.5,900,0.250\n2100,1234.125,1200,1.500\n"
 

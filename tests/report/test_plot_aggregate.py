@@ -2,21 +2,21 @@ import csv
 from pathlib import Path
 from unittest import mock
 
-import estimates
-import figures
 import matplotlib
 import numpy as np
 import pytest
-from groups import group_runs
 from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import cells, main, make_run
 from matplotlib.text import Text
-from methods import find_methods
 from rliable import metrics
-from run_folders import read_runs
-from script_defaults import read_defaults
+
+from onefile_rl.report import estimates, figures
+from onefile_rl.report.groups import group_runs
+from onefile_rl.report.methods import find_methods
+from onefile_rl.report.run_folders import read_runs
+from onefile_rl.report.script_defaults import read_defaults
 
 SOURCE = (ROOT / "ppo.py").read_text()
 PRESETS = {"CartPole-v1": "discrete", "Pendulum-v1": "continuous", "ALE/Pong-v5": "atari"}

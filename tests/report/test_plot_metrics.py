@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 from harness import ROOT, Script
 from made_runs import cells, main, make_run
-from measures import choose_metric, measure
-from run_folders import read_runs
 from torch.utils.tensorboard import SummaryWriter
+
+from onefile_rl.report.measures import choose_metric, measure
+from onefile_rl.report.run_folders import read_runs
 
 
 def chart(folder, tag, values, purge_step=0):

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import main, make_run
-from table_formats import as_csv, as_latex, as_markdown
+
+from onefile_rl.report.table_formats import as_csv, as_latex, as_markdown
 
 NAMES = st.text("ab1 _%&\\=+-@#${}~^|<>[]()*`,;\"'é", min_size=1)
 

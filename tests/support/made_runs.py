@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-import plot
+from onefile_rl.report import plot
 
 
 def make_run(name, returns, finished=True, source="", **settings):

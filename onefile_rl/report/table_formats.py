@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from estimates import Estimate
+from onefile_rl.report.estimates import Estimate
 
 # A cell is text, a number, an Estimate, an interval as a tuple, or a list of numbers. NaN leaves it empty.
 Table = list[dict[str, Any]]

@@ -19,8 +19,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import filelock
-from jobs import UsageError, count_cores, find_script, flag_names
-from trials import Pool, Run, Stopped, Task
+
+from onefile_rl.launch.jobs import UsageError, count_cores, find_script, flag_names
+from onefile_rl.launch.trials import Pool, Run, Stopped, Task
 
 
 class Range(NamedTuple):
@@ -139,7 +140,7 @@ def rerun(args: argparse.Namespace, pool: Pool, folder: Path, flags: dict[str, A
 def tune(args: argparse.Namespace, pool: Pool) -> int:
     if not importlib.util.find_spec("optuna"):
         raise UsageError("tuning needs Optuna: install the `tune` extra, or `pip install optuna`")
-    from search import Search  # only now, so that --help and bad flags need no Optuna
+    from onefile_rl.launch.search import Search  # only now, so that --help and bad flags need no Optuna
 
     lock = filelock.FileLock(args.out / ".lock", timeout=0)
     try:
@@ -173,7 +174,3 @@ def main() -> int:
     except OSError as error:
         print(f"Error: cannot use --out {args.out} ({error}): make it writable, or use another", file=sys.stderr)
     return 2
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from run_folders import InputError, ReadError, Run, read_episodes
+
+from onefile_rl.report.run_folders import InputError, ReadError, Run, read_episodes
 
 # Each short name's title and TensorBoard tag. Those without a tag are read from the run's own files.
 NAMES = {

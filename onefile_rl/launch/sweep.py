@@ -19,9 +19,19 @@ import time
 from pathlib import Path
 
 import filelock
-import slurm
-from jobs import Job, UsageError, as_flags, count_cores, find_script, flag_names, folder_name, read_flags
 from tqdm import tqdm
+
+from onefile_rl.launch import slurm
+from onefile_rl.launch.jobs import (
+    Job,
+    UsageError,
+    as_flags,
+    count_cores,
+    find_script,
+    flag_names,
+    folder_name,
+    read_flags,
+)
 
 
 def grid_axis(text: str) -> tuple[str, list[str]]:
@@ -211,7 +221,3 @@ def main() -> int:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-
-
-if __name__ == "__main__":
-    sys.exit(main())

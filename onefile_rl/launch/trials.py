@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from jobs import UsageError, flag_words, folder_name, start_run
+from onefile_rl.launch.jobs import UsageError, flag_words, folder_name, start_run
 
 QUARTERS = 4  # a run is looked at after each of these parts of its budget
 

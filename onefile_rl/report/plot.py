@@ -15,16 +15,17 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
-from aggregate import Ranges, compare
-from estimates import summarise
-from figures import STYLE, draw_comparison, draw_curves
-from groups import Group, group_runs
-from labels import apply_labels, by_label, find_env
 from matplotlib.figure import Figure
-from measures import Metric, choose_metric, measure
-from methods import find_methods
-from run_folders import InputError, read_runs
-from table_formats import FORMATS, Minutes, Table, as_markdown
+
+from onefile_rl.report.aggregate import Ranges, compare
+from onefile_rl.report.estimates import summarise
+from onefile_rl.report.figures import STYLE, draw_comparison, draw_curves
+from onefile_rl.report.groups import Group, group_runs
+from onefile_rl.report.labels import apply_labels, by_label, find_env
+from onefile_rl.report.measures import Metric, choose_metric, measure
+from onefile_rl.report.methods import find_methods
+from onefile_rl.report.run_folders import InputError, read_runs
+from onefile_rl.report.table_formats import FORMATS, Minutes, Table, as_markdown
 
 Report = tuple[list[Table], str, Callable[[], Figure]]  # the tables, their caption, and how to draw the figure
 
@@ -151,7 +152,3 @@ def main() -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

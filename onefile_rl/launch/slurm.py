@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from jobs import Job, UsageError
+from onefile_rl.launch.jobs import Job, UsageError
 
 DEFAULTS = ["--nodes=1", "--ntasks=1", "--signal=B:USR1@60"]
 RESERVED = "array job-name output error open-mode requeue no-requeue chdir clusters wrap wait test-only".split()

@@ -5,10 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from estimates import Estimate, estimate, improvement, iqm, mean, optimality_gap
-from groups import Group
-from measures import Metric
-from run_folders import InputError
+
+from onefile_rl.report.estimates import Estimate, estimate, improvement, iqm, mean, optimality_gap
+from onefile_rl.report.groups import Group
+from onefile_rl.report.measures import Metric
+from onefile_rl.report.run_folders import InputError
 
 STATISTICS = {"IQM": iqm, "Mean": mean, "Optimality gap": optimality_gap}
 Methods = dict[str, dict[str, Group]]

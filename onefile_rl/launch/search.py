@@ -15,9 +15,10 @@ from statistics import fmean
 from typing import Any
 
 import optuna
-from jobs import UsageError
 from optuna.trial import FrozenTrial, Trial, TrialState
-from trials import QUARTERS, Pool, Run
+
+from onefile_rl.launch.jobs import UsageError
+from onefile_rl.launch.trials import QUARTERS, Pool, Run
 
 PATIENCE = 8  # if so many trials fail from the start, the fault is not in their values
 MISSPELT = re.compile(r"Unrecognized option|Error: --env-id")  # and if a script says this, one is enough

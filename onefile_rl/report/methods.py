@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass
 
-from groups import NEUTRAL, Group, differences, spell
-from run_folders import Run
-from script_defaults import read_defaults
+from onefile_rl.report.groups import NEUTRAL, Group, differences, spell
+from onefile_rl.report.run_folders import Run
+from onefile_rl.report.script_defaults import read_defaults
 
 # For each flag, the ways to ask for it that give these runs: by its value, as JSON, or by leaving it to the preset.
 Recipe = dict[str, set[str]]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from groups import Group
-from methods import Method
-from run_folders import InputError
+from onefile_rl.report.groups import Group
+from onefile_rl.report.methods import Method
+from onefile_rl.report.run_folders import InputError
 
 
 def find_env(name: str, env_ids: list[str]) -> list[str]:

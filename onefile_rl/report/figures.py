@@ -5,13 +5,14 @@ import textwrap
 from typing import Any
 
 import numpy as np
-from aggregate import STATISTICS, Comparison
-from estimates import Estimate, profile, summarise
-from groups import Group
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from measures import Metric
-from run_folders import Run
+
+from onefile_rl.report.aggregate import STATISTICS, Comparison
+from onefile_rl.report.estimates import Estimate, profile, summarise
+from onefile_rl.report.groups import Group
+from onefile_rl.report.measures import Metric
+from onefile_rl.report.run_folders import Run
 
 WIDTH, LINE = 6.75, 0.135  # in inches: the text of a page, and a line of small print
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]  # colour-blind safe

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from run_folders import Run
-from script_defaults import read_defaults
+
+from onefile_rl.report.run_folders import Run
+from onefile_rl.report.script_defaults import read_defaults
 
 # Flags that change how a run is carried out, and not what it learns.
 INCIDENTAL = set(

@@ -1,0 +1,1 @@
+"""The optional part of Onefile RL: what only some runs need, and the tools for before and after training."""

@@ -1,0 +1,1 @@
+"""Turns run folders into figures, tables and statistics. Nothing here imports torch."""
