@@ -1,5 +1,6 @@
 """One run of a script, as a command and a folder, for the tools that start many."""
 
+import functools
 import hashlib
 import importlib.util
 import json
@@ -8,11 +9,13 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+PACKAGE = Path(__file__).resolve().parents[1]
 CGROUP = Path("/sys/fs/cgroup")
 SCRIPTS = "ppo", "ppg", "a2c_gae", "ppo_multigpu"
 
@@ -65,11 +68,40 @@ class Job:
 def start_run(command: list[str], log: Path, gpu: str | None, at_once: int, **options: Any) -> subprocess.Popen:
     environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
     environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+    if needs_python_path(command[1]):
+        environment["PYTHONPATH"] = python_path()
     with log.open("a") as file:
-        print(f"$ {shlex.join(command)}", file=file, flush=True)
+        print(f"$ {shell_command(command)}", file=file, flush=True)
         options |= dict(stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
         # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
         return subprocess.Popen(command, start_new_session=True, **options)
+
+
+@functools.cache
+def is_installed() -> bool:
+    """Whether a new Python process imports this very package, from any folder. Only such a process can tell."""
+    program = f"import os, sys, onefile_rl; sys.exit(not os.path.samefile(onefile_rl.__path__[0], {str(PACKAGE)!r}))"
+    return subprocess.run([sys.executable, "-P", "-c", program], capture_output=True).returncode == 0
+
+
+def needs_python_path(script: str) -> bool:
+    """Whether a run of this script must be told where the package is, as when the tool is used from a bare clone."""
+    is_beside_script = (Path(script).resolve().parent / PACKAGE.name).is_dir()
+    return not is_beside_script and not is_installed()
+
+
+def python_path() -> str:
+    """PYTHONPATH, with the package's folder in front."""
+    if given := os.environ.get("PYTHONPATH"):
+        return f"{PACKAGE.parent}{os.pathsep}{given}"
+    return str(PACKAGE.parent)
+
+
+def shell_command(command: list[str]) -> str:
+    """A run's command as a line that the user can paste."""
+    if needs_python_path(command[1]):
+        command = ["env", f"PYTHONPATH={python_path()}", *command]
+    return shlex.join(command)
 
 
 def find_script(name: str) -> str:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from onefile_rl.launch.jobs import Job, UsageError
+from onefile_rl.launch.jobs import PACKAGE, Job, UsageError, needs_python_path
 
 DEFAULTS = ["--nodes=1", "--ntasks=1", "--signal=B:USR1@60"]
 RESERVED = "array job-name output error open-mode requeue no-requeue chdir clusters wrap wait test-only".split()
@@ -132,8 +132,16 @@ def batch_script(array: Array, jobs: list[Job], options: list[str]) -> str:
         directives="\n".join(f"#SBATCH {shlex.quote(option)}" for option in options),
         cases="\n".join(cases),
         folder=shlex.quote(str(array.folder)),
-        imports=shlex.quote(str(Path(jobs[0].command[1]).resolve().parent)),
+        imports=shlex.quote(import_path(jobs[0].command[1])),
     )
+
+
+def import_path(script: str) -> str:
+    """The folders in which the script's copy finds the modules beside the original, and this package."""
+    folder = Path(script).resolve().parent
+    if needs_python_path(script):
+        return f"{folder}:{PACKAGE.parent}"
+    return str(folder)
 
 
 def call(command: list[str], stdin: IO | int = subprocess.DEVNULL) -> str:

@@ -11,7 +11,6 @@ import itertools
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -31,6 +30,7 @@ from onefile_rl.launch.jobs import (
     flag_names,
     folder_name,
     read_flags,
+    shell_command,
 )
 
 
@@ -191,7 +191,7 @@ def sweep(args: argparse.Namespace) -> int:
         print(slurm.dry_run(args.out, jobs, sbatch_options(args), args.jobs), end="")
         return 0
     if args.dry_run:
-        print(*(shlex.join(job.command) for job in jobs), sep="\n")
+        print(*(shell_command(job.command) for job in jobs), sep="\n")
         return 0
     if args.slurm:
         slurm.check_installed()

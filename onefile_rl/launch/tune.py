@@ -11,7 +11,6 @@ import json
 import math
 import os
 import re
-import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from onefile_rl.launch.jobs import UsageError, count_cores, find_script, flag_names
+from onefile_rl.launch.jobs import UsageError, count_cores, find_script, flag_names, shell_command
 from onefile_rl.launch.trials import Pool, Run, Stopped, Task
 
 
@@ -131,7 +130,7 @@ def rerun(args: argparse.Namespace, pool: Pool, folder: Path, flags: dict[str, A
         print(f"Score on fresh seeds: {fmean(run.score for run in runs if run.score is not None):.5g}")
     print("To train with them:")
     for task in args.envs:
-        print(f"    {shlex.join(Run(args, folder, flags, task, first).command)}", flush=True)
+        print(f"    {shell_command(Run(args, folder, flags, task, first).command)}", flush=True)
     for run in failed:
         print(f"Failed: {run.log} ({run.failure})", *run.last_lines(3), sep="\n    ", file=sys.stderr)
     return int(bool(failed))
