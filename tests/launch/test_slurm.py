@@ -9,11 +9,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 from cluster import cancel_all, free_ports, queue, running_cluster, show, slurm
 from harness import ROOT, Folder, has_clean_logs, wait_until, words
+from in_process import call
+
+from onefile_rl.launch.sweep import main
 
 OUT = Path("""my "runs" 100%a; it's $HOME""")
 SWEEP = [sys.executable, ROOT / "tools/sweep.py", "--out", OUT]
@@ -35,6 +39,12 @@ if "--fail" in sys.argv:
 
 
 def sweep(*flags, code=0, **variables):
+    with patch.dict(os.environ, variables):
+        return "".join(call(main, "--out", OUT, *flags, code=code))
+
+
+def sweep_in_a_process(*flags, code=0, **variables):
+    """For tests in which the sweep is killed."""
     result = subprocess.run([*SWEEP, *words(flags)], capture_output=True, text=True, env=os.environ | variables)
     assert result.returncode == code and "Traceback" not in result.stderr, result.stdout + result.stderr
     return result.stdout + result.stderr
@@ -120,7 +130,7 @@ def test_nothing_starts_while_the_queue_is_unknown():
 def test_an_sbatch_that_outlives_the_sweep_is_waited_for():
     path = programs(sbatch="echo $$ >>calls; kill -KILL $PPID; until [ -e go ]; do sleep 0.1; done", squeue="")
     try:
-        sweep("--slurm -- mock.py", code=-signal.SIGKILL, PATH=path)
+        sweep_in_a_process("--slurm -- mock.py", code=-signal.SIGKILL, PATH=path)
         assert "still submitting" in sweep("--slurm -- mock.py", code=2, PATH=path)
     finally:
         Path("go").touch()
@@ -302,7 +312,7 @@ def test_only_failed_cancelled_and_new_runs_are_submitted_again(cluster):
 @pytest.mark.parametrize(("then", "code"), [("kill -KILL $PPID", -signal.SIGKILL), ("exit 1", 2)])
 def test_a_submission_whose_answer_is_lost_is_not_repeated(cluster, then, code):
     flags = "--slurm --seeds 1 2 --partition closed -- mock.py"
-    sweep(flags, code=code, PATH=programs(sbatch=f'{shutil.which("sbatch")} "$@"; {then}'))
+    sweep_in_a_process(flags, code=code, PATH=programs(sbatch=f'{shutil.which("sbatch")} "$@"; {then}'))
     assert sweep(flags).count(": pending as job") == len(queue()) == 2
 
 

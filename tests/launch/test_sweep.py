@@ -9,15 +9,17 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import ROOT, SCRIPTS, Folder, wait_until, words
+from in_process import call
+
+from onefile_rl.launch import jobs
+from onefile_rl.launch.sweep import main
 
 SWEEP = [sys.executable, ROOT / "tools/sweep.py", "--out", "my runs"]
 SMALL = ["--", ROOT / "a2c_gae.py", "--num-envs 2 --num-steps 8 --eval-episodes 0 --no-cuda"]
 
 
 def sweep(*flags, code=0):
-    result = subprocess.run([*SWEEP, *words(flags)], capture_output=True, text=True)
-    assert result.returncode == code, result.stdout + result.stderr
-    return result.stdout + result.stderr
+    return "".join(call(main, "--out 'my runs'", *flags, code=code))
 
 
 def test_a_dry_run_prints_every_combination_and_writes_nothing():
@@ -99,6 +101,29 @@ def test_each_listed_gpu_holds_one_run_at_a_time():
     )
     sweep("--seeds 1 2 3 4 5 --gpus 3,5 7 -- mock.py")
     assert {path.read_text() for path in Path("my runs").glob("*/summary.json")} == {"3", "5", "7"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu.max": "max 100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_there_is_a_run_for_each_core_that_a_container_allows(monkeypatch, files, cores):
+    Path("cgroup/cpu").mkdir(parents=True)
+    for name, text in files.items():
+        Path("cgroup", name).write_text(text + "\n")
+    monkeypatch.setattr(jobs, "CGROUP", Path("cgroup"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4))
+    Path("mock.py").write_text(
+        "import os, sys\nos.mkdir(sys.argv[-1])\n"
+        "open(sys.argv[-1] + '/summary.json', 'w').write(os.environ['LOCAL_WORLD_SIZE'])"
+    )
+    sweep("--seeds 1 2 3 4 5 -- mock.py")
+    assert {path.read_text() for path in Path("my runs").glob("*/summary.json")} == {str(cores)}
 
 
 def test_a_run_that_exits_with_0_but_is_unfinished_has_failed():

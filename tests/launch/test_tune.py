@@ -15,12 +15,15 @@ import optuna
 import psutil
 import pytest
 from harness import ROOT, Folder, wait_until, words
+from in_process import call
 
 from onefile_rl.launch.trials import Run, Task
-from onefile_rl.launch.tune import Range, read_task, space_axis
+from onefile_rl.launch.tune import Range, main, read_task, space_axis
 
 OUT = Path("my runs?")
 TUNE = [sys.executable, ROOT / "tools/tune.py", "--out", OUT]
+
+pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 
 # Writes a run folder as the scripts do. Its body defines `score(step)`, and may wait or fail there.
 TOY = """
@@ -47,6 +50,13 @@ def toy(*lines):
 
 
 def tune(*flags, code=0):
+    stdout, stderr = call(main, "--out", OUT, *flags, code=code)
+    assert code or not stderr
+    return stdout + stderr
+
+
+def tune_in_a_process(*flags, code=0):
+    """Here the warnings and logs of libraries reach stderr too."""
     result = subprocess.run([*TUNE, *words(flags)], capture_output=True, text=True, timeout=200)
     assert result.returncode == code and "Traceback" not in result.stderr, result.stdout + result.stderr
     assert code or not result.stderr
@@ -246,7 +256,7 @@ def test_a_stopped_search_leaves_no_run_behind_and_continues(start, number, code
     wait_until(lambda: all(map(is_gone, children)), timeout=5)
     before = [trial.params["x"] for trial in trials()]
     Path("hold").unlink()
-    tune("--trials 5", flags)
+    tune_in_a_process("--trials 5", flags)
     values = [trial.value for trial in trials()]
     assert values[:4] == before and len(set(values)) == 5 and best() == {"x": max(values)}
     assert sorted(int(Path(folder).parent.name[-1]) for folder in started()) == [0, 1, 2, 2, 3, 3, 4]

@@ -28,12 +28,12 @@ def test_the_tools_from_a_wheel():
     def run(*words):
         return subprocess.check_output(words, env=os.environ | {"PYTHONPATH": os.path.abspath("site")}, text=True)
 
-    shutil.copytree(ROOT / "tools", "source/tools")
+    shutil.copytree(ROOT / "onefile_rl", "source/onefile_rl")
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
         shutil.copy(path, "source")
     run(sys.executable, *"-m pip install --no-index --no-deps --no-build-isolation --target site ./source".split())
     names = {path.name for path in Path("site").iterdir() if path.suffix != ".dist-info"} - {"bin", "__pycache__"}
-    assert names == {"onefile_tools", *(path.name for path in ROOT.glob("*.py"))}
+    assert names == {"onefile_rl", *(path.name for path in ROOT.glob("*.py"))}
 
     script = "-- ppo --total-timesteps 1 --eval-episodes 0".split()
     run("site/bin/onefile-tune", *"--out tune --trials 1 --reruns 0 --space gamma=0.9,0.99".split(), *script)

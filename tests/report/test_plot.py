@@ -8,19 +8,20 @@ from pathlib import Path
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+import torch
 from harness import ROOT, Script
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import cells, main, make_run
+from made_runs import cells, make_run, plot
 
-from onefile_rl.report import figures, groups, plot
+from onefile_rl.report import estimates, figures, groups
 from onefile_rl.report.run_folders import ReadError, read_episodes, read_runs
 from onefile_rl.report.script_defaults import read_defaults
 
 CSV = "global_step,return,length,seconds\n900,-1.5,900,0.250\n2100,1234.125,1200,1.500\n"
 
 
-def test_the_table_shows_every_run_as_what_it_is(monkeypatch, capsys):
+def test_the_table_shows_every_run_as_what_it_is():
     for seed, final in enumerate([1, 2, 3, 10]):
         make_run(f"a{seed}", [-50, final - 1, final + 1], num_threads=seed)
     make_run("cut", [1000], finished=False)
@@ -28,21 +29,21 @@ def test_the_table_shows_every_run_as_what_it_is(monkeypatch, capsys):
     make_run("single", [5, 7], clip_coef=0.3)
     make_run("live", [4], finished=False, env_id="B|$x^-v0")
     make_run("nothing", [], env_id="C-v0")
-    lines = main(monkeypatch, capsys, "runs runs/a0 --window 2 --out x.png").splitlines()
+    lines = plot("runs runs/a0 --window 2 --out x.png").splitlines()
     rows = [[cell.strip() for cell in line[1:-1].split(" | ")] for line in lines[2:6]]
     assert rows[0][:4] == ["A-v0", "clip-coef=0.2", "4", "4"]
     assert rows[0][5:] == ["1 / 2 / 3 / 10", "1.0", "1 unfinished, not counted; 1 with no episode"]
     assert rows[1][1:] == ["clip-coef=0.3", "1", "6", "", "6", "0.5", "one seed, so no interval"]
     assert rows[2][0] == r"B\|$x^-v0" and rows[2][7].startswith("unfinished")
     assert rows[3][2:] == ["0", "", "", "", "", "1 with no episode"] and "last 2 episodes" in lines[-1]
-    assert "| 4 | 2.5 |" in main(monkeypatch, capsys, "runs --window 2 --statistic iqm --x seconds --out x.svg")
+    assert "| 4 | 2.5 |" in plot("runs --window 2 --statistic iqm --x seconds --out x.svg")
 
 
 def test_a_seed_continued_on_several_ranks_stays_in_its_group():
     make_run("a", [1])
     make_run("b", [1], sync_frac=1.0, local_num_envs=None, backend=None, dist_timeout=300)
     make_run("c", [1], sync_frac=0.5, local_num_envs=None, backend=None, dist_timeout=300)
-    assert [len(group.runs) for group in plot.group_runs(read_runs([Path("runs")]))] == [2, 1]
+    assert [len(group.runs) for group in groups.group_runs(read_runs([Path("runs")]))] == [2, 1]
 
 
 def test_runs_from_before_a_flag_was_added_stay_in_their_group():
@@ -50,18 +51,18 @@ def test_runs_from_before_a_flag_was_added_stay_in_their_group():
     make_run("a", [1])
     make_run("b", [1], **added)
     make_run("c", [1], **added | {"mask_actions": True})
-    found = plot.group_runs(read_runs([Path("runs")]))
+    found = groups.group_runs(read_runs([Path("runs")]))
     assert [(group.label, len(group.runs)) for group in found] == [("ppo", 2), ("mask-actions=True", 1)]
 
 
-def test_runs_of_an_edited_script_are_not_averaged_in_silence(monkeypatch, capsys):
+def test_runs_of_an_edited_script_are_not_averaged_in_silence():
     for name in "abc":
         make_run(name, [1])
     Path("runs/a/ppo.py").write_bytes(b"clip = 1\n")
     Path("runs/b/ppo.py").write_bytes(b"clip = 1\r\n")
-    assert "versions" not in main(monkeypatch, capsys, "runs")
+    assert "versions" not in plot("runs")
     Path("runs/c/ppo.py").write_bytes(b"clip = 2\n")
-    assert "mixes 2 versions of the script" in main(monkeypatch, capsys, "runs")
+    assert "mixes 2 versions of the script" in plot("runs")
 
 
 def test_curves_are_trailing_means():
@@ -72,26 +73,26 @@ def test_curves_are_trailing_means():
 
 def test_the_interval_matches_theory_for_many_seeds():
     values = np.random.default_rng(0).normal(5, 2, 400)
-    centre, low, high = plot.summarise(values, "mean")
+    centre, low, high = estimates.summarise(values, "mean")
     assert (centre - low, high - centre) == pytest.approx([1.96 * values.std() / 20] * 2, rel=0.1)
 
 
 @pytest.mark.slow
-def test_real_runs_in_each_format(monkeypatch, capsys):
+def test_real_runs_in_each_format():
     runs = ROOT / "tests/data/format-1"
     output = subprocess.check_output([sys.executable, ROOT / "tools/plot.py", runs, "--out", "new/x.png"], text=True)
     assert output.count("probes:Sign-v0") == 3 and imageio.imread("new/x.png").std() > 5
     os.symlink(runs, "runs")
     for suffix, start in ("pdf", b"%PDF"), ("svg", b"<?xml"):
-        main(monkeypatch, capsys, f"runs --out x.{suffix}")
+        plot(f"runs --out x.{suffix}")
         assert Path(f"x.{suffix}").read_bytes().startswith(start)
 
 
-def test_bad_folders(monkeypatch, capsys):
-    assert "no run folder in missing" in main(monkeypatch, capsys, "missing", code=2)
+def test_bad_folders():
+    assert "no run folder in missing" in plot("missing", code=2)
     make_run("a", [1])
     Path("runs/a/config.json").write_text("{")
-    assert "runs/a/config.json" in main(monkeypatch, capsys, "runs", code=2)
+    assert "runs/a/config.json" in plot("runs", code=2)
 
 
 @pytest.mark.parametrize(
@@ -140,18 +141,33 @@ def test_returns_are_read_as_written(tmp_path_factory, returns):
     assert read_episodes(path)["return"].tolist() == pytest.approx(returns, rel=1e-9)
 
 
-def test_a_raised_budget_is_kept_apart_and_missing_rows_are_named(monkeypatch, capsys):
+@pytest.mark.slow
+def test_a_raised_budget_is_kept_apart_and_missing_rows_are_named():
     script = Script(ROOT / "ppo.py")
     for seed, budget in (1, 192), (2, 192), (3, 96), (3, 192):
         flags = f"--env-id probes:Counter-v0 --seed {seed} --total-timesteps {budget} --run-dir runs/{seed}"
         script.module.train(script.args(flags))
-    table = main(monkeypatch, capsys, "runs --out plot.png")
+    table = plot("runs --out plot.png")
     assert "| ppo | 2 |" in table and "| earlier-budgets=96 | 1 |" in table
 
     path = Path("runs/2/episodes.csv")
     rows = path.read_text().splitlines(True)
     path.write_text("".join(rows[:50] + rows[60:]))
-    assert f"{path} has 182 of the run's 192 episodes" in main(monkeypatch, capsys, "runs --out plot.png", code=2)
+    assert f"{path} has 182 of the run's 192 episodes" in plot("runs --out plot.png", code=2)
+
+
+def test_a_checkpoint_is_read_for_its_count_alone():
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, ("executed",)
+
+    path = make_run("a", [1]) / "checkpoint.pt"
+    others = dict(agent=torch.nn.Linear(2, 2).state_dict(), shape=torch.Size([2]), other=MakesAFolder())
+    torch.save(others | dict(progress=dict(episodes=3)), path)
+    assert "has 1 of the run's 3 episodes" in plot("runs", code=2) and not Path("executed").exists()
+
+    path.write_bytes(path.read_bytes()[:200])  # damage is no reason to withhold the curve
+    assert "| A-v0 | ppo | 1 |" in plot("runs")
 
 
 def test_a_flag_that_the_plot_has_never_heard_of_is_ignored_at_its_default():
@@ -160,7 +176,7 @@ def test_a_flag_that_the_plot_has_never_heard_of_is_ignored_at_its_default():
     make_run("a", [1], source=old)
     make_run("b", [1], source=new, novelty=[1, 2])
     make_run("c", [1], source=new, novelty=[3])
-    found = plot.group_runs(read_runs([Path("runs")]))
+    found = groups.group_runs(read_runs([Path("runs")]))
     assert [(group.label, len(group.runs)) for group in found] == [("ppo", 2), ("novelty=[3]", 1)]
 
 
@@ -175,7 +191,7 @@ def test_a_released_run_and_todays_are_one_group(name, with_scripts):
     stored = {name: x for name, x in read_defaults(source).items() if name != "eval_only"}
     make_run("new", [1], source=source * with_scripts, **stored | flags)
     for is_evaluation in False, True:
-        assert len(plot.group_runs(read_runs([Path("runs")]), is_evaluation)) == 1, "add the flag to groups.NEUTRAL"
+        assert len(groups.group_runs(read_runs([Path("runs")]), is_evaluation)) == 1, "add the flag to groups.NEUTRAL"
 
 
 def test_defaults_are_read_as_the_script_has_them(script):
@@ -201,15 +217,15 @@ def test_the_best_checkpoint_is_not_a_run():
     assert [run.folder for run in read_runs([Path("runs")])] == [folder]
 
 
-def test_labels(monkeypatch, capsys):
+def test_labels():
     make_run("x/a", [1], env_id="m:A-v0")
     make_run("y/a", [2], env_id="m:A-v0", clip_coef=0.3)
     make_run("y/b", [3], env_id="B-v0")
-    text = main(monkeypatch, capsys, "runs --label clip-coef=0.2=ε=0.2 runs/y=_wide --label 'A-v0=Task A' --out x.svg")
+    text = plot("runs --label clip-coef=0.2=ε=0.2 runs/y=_wide --label 'A-v0=Task A' --out x.svg")
     assert [row[:2] for row in cells(text)[2:]] == [["B-v0", r"\_wide"], ["Task A", "ε=0.2"], ["Task A", r"\_wide"]]
     assert all(f"<!-- {name}" in Path("x.svg").read_text() for name in ["_wide (n=1)", "ε=0.2 (n=1)", "Task A"])
-    assert "one of: ppo; clip-coef=0.2; clip-coef=0.3" in main(monkeypatch, capsys, "runs --label sac=SAC", code=2)
-    assert "two groups on m:A-v0" in main(monkeypatch, capsys, "runs --label runs=All", code=2)
+    assert "one of: ppo; clip-coef=0.2; clip-coef=0.3" in plot("runs --label sac=SAC", code=2)
+    assert "two groups on m:A-v0" in plot("runs --label runs=All", code=2)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +238,5 @@ def test_labels(monkeypatch, capsys):
         *((f"--aggregate --normalize {x}", "lower score first") for x in ["A=1:1", "A=-1:-2", "0:1", "A=0:inf", "A=1"]),
     ],
 )
-def test_bad_flags(monkeypatch, capsys, flags, message):
-    with pytest.raises(SystemExit, match="2"):
-        main(monkeypatch, capsys, f"runs {flags}")
-    assert message in capsys.readouterr().err
+def test_bad_flags(flags, message):
+    assert message in plot("runs", flags, code=2)

@@ -8,7 +8,8 @@ import pytest
 from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import cells, main, make_run
+from made_runs import cells, make_run, plot
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 from rliable import metrics
 
@@ -129,12 +130,12 @@ def test_a_method_alone_on_a_task_is_still_itself():
     assert methods() == {"clip-coef=0.3": 3, "clip-coef=0.4": 1}
 
 
-def test_a_label_joins_settings_that_were_tuned_for_each_task(monkeypatch, capsys):
+def test_a_label_joins_settings_that_were_tuned_for_each_task():
     sweep("base")
     for index, task in enumerate(PRESETS):
         sweep("tuned", [task], learning_rate=0.1 + index)
-    assert "join a method's parts with --label" in main(monkeypatch, capsys, "runs --aggregate", code=2)
-    rows = cells(main(monkeypatch, capsys, "runs --aggregate --label runs/tuned=Tuned ppo=PPO"))
+    assert "join a method's parts with --label" in plot("runs --aggregate", code=2)
+    rows = cells(plot("runs --aggregate --label runs/tuned=Tuned ppo=PPO"))
     assert [row[:3] for row in rows[2:4]] == [["PPO", "3", "0.000"], ["Tuned", "3", "1.000"]]
 
 
@@ -145,12 +146,12 @@ def study(**finals):
                 make_run(f"{name}/{index}/{seed}", [score], env_id=task, exp_name=name, seed=seed)
 
 
-def test_a_study_from_folders_to_numbers(monkeypatch, capsys):
+def test_a_study_from_folders_to_numbers():
     study(
         x={"m.n:A/b-v0": [-300, -100], "C-v0": [10, 20, 20, 20], "Flat-v0": [7, 7], "Own-v0": [1, 2]},
         y={"m.n:A/b-v0": [-300, 0], "C-v0": [0, 10], "Flat-v0": [7, 7]},
     )
-    text = main(monkeypatch, capsys, "runs --aggregate --normalize m.n:A/b-v0=-5e2:-100 --table x.csv --out x.svg")
+    text = plot("runs --aggregate --normalize m.n:A/b-v0=-5e2:-100 --table x.csv --out x.svg")
     x, y, pair = csv.DictReader(Path("x.csv").read_text().splitlines())
     # Normalised, x has 0.5, 1 and 0.5, 1, 1, 1; y has 0.5, 1.25 and 0, 0.5.
     assert [float(x[title]) for title in ("Runs", "Mean", "Optimality gap")] == [6, 0.8125, 0.1875]
@@ -163,19 +164,19 @@ def test_a_study_from_folders_to_numbers(monkeypatch, capsys):
     figure_text = Path("x.svg").read_text()
     assert "seen," in figure_text and "Own-v0" in figure_text
 
-    text = main(monkeypatch, capsys, "runs --aggregate --normalize Flat-v0=0:7 A/b-v0=-1:1 --label Flat-v0=Level")
+    text = plot("runs --aggregate --normalize Flat-v0=0:7 A/b-v0=-1:1 --label Flat-v0=Level")
     assert "Across 3 tasks" in text and "Level 0 to 7, m.n:A/b-v0 -1 to 1" in text
-    assert "any of C-v0, Flat-v0" in main(monkeypatch, capsys, "runs --aggregate --normalize D-v0=0:1", code=2)
+    assert "any of C-v0, Flat-v0" in plot("runs --aggregate --normalize D-v0=0:1", code=2)
 
 
-def test_one_seed_gives_no_interval(monkeypatch, capsys):
+def test_one_seed_gives_no_interval():
     study(x={"A-v0": [1], "B-v0": [0, 4]})
-    rows = cells(main(monkeypatch, capsys, "runs --aggregate --normalize A-v0=0:1 --out x.pdf --table x.tex"))
+    rows = cells(plot("runs --aggregate --normalize A-v0=0:1 --out x.pdf --table x.tex"))
     assert rows[2:] == [["x", "3", "0.750", "0.750", "0.250", "1 to 2 seeds a task; one seed, so no interval (A-v0)"]]
 
 
 @pytest.mark.parametrize("flags", ["", "--aggregate"])
-def test_figures_fit_a_page_with_all_their_text(monkeypatch, capsys, flags):
+def test_figures_fit_a_page_with_all_their_text(monkeypatch, flags):
     long = "my_ppo with a long name, learning-rate=0.00031234, gamma=0.98"
     study(
         **{
@@ -183,10 +184,16 @@ def test_figures_fit_a_page_with_all_their_text(monkeypatch, capsys, flags):
             for i, name in enumerate([long, "b"])
         }
     )
-    drawn, make_figure = [], figures.make_figure
-    monkeypatch.setattr(figures, "make_figure", lambda *args: drawn.append(make_figure(*args)) or drawn[0])
-    main(monkeypatch, capsys, f"runs {flags} --out x.png")
-    ((figure, _),) = drawn
+    saved = []
+    save = Figure.savefig
+
+    def keep_and_save(figure, *args, **options):
+        saved.append(figure)
+        save(figure, *args, **options)
+
+    monkeypatch.setattr(Figure, "savefig", keep_and_save)
+    plot(f"runs {flags} --out x.png")
+    (figure,) = saved
     assert figure.get_figwidth() <= 7 and min(text.get_size() for text in figure.findobj(Text)) >= 7
     with matplotlib.rc_context(figures.STYLE):
         figure.draw_without_rendering()

@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from harness import ROOT, Script
-from made_runs import cells, main, make_run
+from made_runs import cells, make_run, plot
 from torch.utils.tensorboard import SummaryWriter
 
 from onefile_rl.report.measures import choose_metric, measure
@@ -24,49 +27,59 @@ def points(metric):
     return [run.points[["global_step", "seconds", "value"]].to_numpy().tolist() for run in runs]
 
 
-def test_points_that_a_continued_run_took_back_are_gone(monkeypatch, capsys):
+def test_points_that_a_continued_run_took_back_are_gone():
     folder = make_run("a", [0] * 5)
     chart(folder, "losses/x", {10: 1, 20: 2, 30: 99, 40: 99, 50: 99})
     chart(folder, "losses/x", {35: 3, 40: float("nan"), 45: 99}, purge_step=21)
     chart(folder, "losses/x", {44: 6}, purge_step=41)
     assert points("losses/x") == [[[10, 0, 1], [20, 30, 2], [35, 75, 3], [44, 102, 6]]]
-    text = main(monkeypatch, capsys, "runs --metric losses/x --window 2 --x seconds --out x.png")
+    text = plot("runs --metric losses/x --window 2 --x seconds --out x.png")
     assert [row[3] for row in cells(text)] == ["Final losses/x", "---", "4.5"] and text.startswith("|")
 
 
-def test_success_and_a_run_without_it(monkeypatch, capsys):
+def test_success_and_a_run_without_it():
     chart(make_run("a", [1]), "charts/success_rate", {10: 0, 20: 0.5})
     chart(make_run("b", [1]), "charts/success_rate", {10: 0.5, 20: 1})
     chart(make_run("c", [1]), "eval/success_rate", {10: 0, 20: 0.125})
-    row = cells(main(monkeypatch, capsys, "runs --metric success"))[2]
+    row = cells(plot("runs --metric success"))[2]
     assert (row[2], row[3], row[5], row[7]) == ("2", "0.5", "0.25 / 0.75", "1 with no point")
-    assert cells(main(monkeypatch, capsys, "runs --metric eval-success"))[2][2:4] == ["1", "0.125"]
-    message = main(monkeypatch, capsys, "runs --metric reward --out x.png", code=2)
+    assert cells(plot("runs --metric eval-success"))[2][2:4] == ["1", "0.125"]
+    message = plot("runs --metric reward --out x.png", code=2)
     assert "'reward'" in message and "return, eval, charts/success_rate, eval/success_rate" in message
-    assert "--eval-interval" in main(monkeypatch, capsys, "runs --metric eval", code=2) and not Path("x.png").exists()
+    assert "--eval-interval" in plot("runs --metric eval", code=2) and not Path("x.png").exists()
 
 
-def test_evaluations(monkeypatch, capsys):
+@pytest.mark.slow
+def test_checkpoints_and_charts_are_read_without_torch():
+    folder = make_run("a", [1])
+    chart(folder, "losses/x", {10: 1})
+    torch.save(dict(weights=torch.ones(2), progress=dict(episodes=1)), folder / "checkpoint.pt")
+    program = "import sys; from onefile_rl.report.plot import main; assert main() == 0 and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program, "runs", "--metric", "losses/x", "--out", "x.png"], check=True)
+
+
+def test_evaluations():
     (make_run("a", [0, 0]) / "evals.csv").write_text("global_step,return,length\n10,-2,7.5\n20,4,8.25\n")
     (make_run("b", []) / "eval.json").write_text(json.dumps({"returns": [5, 7], "global_step": 20}))
     (make_run("c", [0], finished=False) / "evals.csv").write_text("global_step,return,length\n10,3,1\n20,1")
     assert [[row[::2] for row in run] for run in points("eval")] == [[[10, -2], [20, 4]], [[20, 6]], [[10, 3]]]
     for x in "steps", "seconds":
-        row = cells(main(monkeypatch, capsys, f"runs --metric eval --x {x} --out x.png"))[2]
+        row = cells(plot(f"runs --metric eval --x {x} --out x.png"))[2]
         assert row[2:6] == ["2", "5", "4 to 6", "4 / 6"]
     Path("runs/b/eval.json").write_text("[]")
-    assert "runs/b/eval.json" in main(monkeypatch, capsys, "runs --metric eval", code=2)
+    assert "runs/b/eval.json" in plot("runs --metric eval", code=2)
 
 
 @pytest.mark.parametrize("change", [dict(eval_greedy=True), dict(eval_env_kwargs={"g": 2})])
-def test_other_ways_to_evaluate_part_only_the_evaluations(monkeypatch, capsys, change):
+def test_other_ways_to_evaluate_part_only_the_evaluations(change):
     usual = dict(eval_greedy=False, eval_env_kwargs={}, eval_interval=0, eval_seed=None)
     for name, flags in dict(a=usual, b=usual | dict(eval_interval=10, eval_seed=3), c=usual | change).items():
         (make_run(name, [1], **flags) / "evals.csv").write_text("global_step,return,length\n10,1,1\n")
-    assert [row[2] for row in cells(main(monkeypatch, capsys, "runs"))[2:]] == ["3"]
-    assert [row[2] for row in cells(main(monkeypatch, capsys, "runs --metric eval"))[2:]] == ["2", "1"]
+    assert [row[2] for row in cells(plot("runs"))[2:]] == ["3"]
+    assert [row[2] for row in cells(plot("runs --metric eval"))[2:]] == ["2", "1"]
 
 
+@pytest.mark.slow
 def test_a_real_run_that_was_continued():
     script = Script(ROOT / "ppo.py")
     for budget, interval in (96, 32), (192, 0):

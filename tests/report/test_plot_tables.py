@@ -6,26 +6,26 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import main, make_run
+from made_runs import make_run, plot
 
 from onefile_rl.report.table_formats import as_csv, as_latex, as_markdown
 
 NAMES = st.text("ab1 _%&\\=+-@#${}~^|<>[]()*`,;\"'é", min_size=1)
 
 
-def test_each_format(monkeypatch, capsys):
+def test_each_format():
     for seed, final in enumerate([-1500.25, -0.5]):
         make_run(f"a{seed}", [final], env_id="=A_b-v0", exp_name=r"-50% R&D \input{x}")
-    printed = main(monkeypatch, capsys, "runs --table new/x.md")
+    printed = plot("runs --table new/x.md")
     assert Path("new/x.md").read_text() == printed
     assert r"| =A_b-v0 | -50% R&D \\input{x} | 2 | -750.4 | -1,500 to -0.5 | -1,500 / -0.5 | 0.0 |  |" in printed
 
-    assert main(monkeypatch, capsys, "runs --table x.CSV") == printed
+    assert plot("runs --table x.CSV") == printed
     titles, row = csv.reader(io.StringIO(Path("x.CSV").read_text()), quoting=csv.QUOTE_NONNUMERIC)
     assert titles[3:8] == ["Final return", "95% interval low", "95% interval high", "Each seed (1)", "Each seed (2)"]
     assert row == ["'=A_b-v0", r"'-50% R&D \input{x}", 2, -750.375, -1500.25, -0.5, -1500.25, -0.5, 0, ""]
 
-    main(monkeypatch, capsys, "runs --table x.tex")
+    plot("runs --table x.tex")
     assert Path("x.tex").read_text().splitlines()[2:7] == [
         r"\begin{tabular}{llrrrr}",
         r"\toprule",
@@ -33,7 +33,7 @@ def test_each_format(monkeypatch, capsys):
         r"\midrule",
         r"=A\_b-v0 & -50\% R\&D \textbackslash{}input\{x\} & 2 & $-$750.4 & $-$1,500 to $-$0.5 & 0.0 \\",
     ]
-    assert "cannot write x.tex/x.md" in main(monkeypatch, capsys, "runs --table x.tex/x.md", code=2)
+    assert "cannot write x.tex/x.md" in plot("runs --table x.tex/x.md", code=2)
 
 
 @given(NAMES, st.floats(allow_nan=False, allow_infinity=False))

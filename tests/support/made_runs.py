@@ -1,11 +1,11 @@
-"""Run folders with known contents, and a way to call tools/plot.py on them."""
+"""Run folders with known contents, and a way to call the plot tool on them."""
 
 import json
-import shlex
-import sys
 from pathlib import Path
 
-from onefile_rl.report import plot
+from in_process import call
+
+from onefile_rl.report.plot import main
 
 
 def make_run(name, returns, finished=True, source="", **settings):
@@ -23,10 +23,8 @@ def make_run(name, returns, finished=True, source="", **settings):
     return folder
 
 
-def main(monkeypatch, capsys, flags, code=0):
-    monkeypatch.setattr(sys, "argv", ["plot.py", *shlex.split(flags)])
-    assert plot.main() == code
-    return "".join(capsys.readouterr())
+def plot(*flags, code=0):
+    return "".join(call(main, *flags, code=code))
 
 
 def cells(markdown):
