@@ -8,6 +8,7 @@ import sys
 import pytest
 import test_resume
 from harness import ROOT, Script
+from stored import stored
 
 BUGS = {
     "flipped advantage": (
@@ -157,7 +158,7 @@ def test_a_copy_with_other_names_passes(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("run", ["ppo-box", "two-ranks", "ppg-detach", "a2c-lstm"])
 def test_a_copy_of_a_released_script_passes(run, tmp_path):
-    (released,) = (ROOT / "tests/data/format-1" / run).glob("*.py")
+    (released,) = (stored(1) / run).glob("*.py")
     result = run_probes(shutil.copy(released, tmp_path / "released.py"))
     assert result.returncode == 0, result.stdout
 

@@ -17,6 +17,7 @@ import psutil
 import pytest
 import torch
 from harness import ROOT, Folder, Script, every_script, has_clean_logs, plumbing, same_weights, wait_until, words
+from stored import stored
 
 pytestmark = plumbing
 COUNTER = "--env-id probes:Counter-v0 --num-envs 8 --total-timesteps 1e9 --run-dir run"
@@ -281,7 +282,7 @@ def test_init_from_starts_a_new_run_with_old_weights(script, source):
 
 @pytest.mark.parametrize("expected", ["tanh", "relu"])
 def test_init_from_keeps_the_activation_of_the_weights(script, expected):
-    released = ROOT / "tests/data/format-1/ppo-box"
+    released = stored(1) / "ppo-box"
     folder = released if expected == "tanh" else script.train(script.small(), "--activation relu").path
     flags = f"--env-id Pendulum-v1 --preset robot --init-from {folder}".split()
     assert script.module.parse_args(flags).activation == expected
@@ -294,7 +295,7 @@ def test_init_from_keeps_the_flags_that_the_weights_depend_on(script):
 
     run = script.train(script.small(), "--mlp-layers 5 --layer-norm --action-momentum 0.5")
     assert shape(script.module.parse_args(["--init-from", str(run.path)])) == ((5,), True, 0.5)
-    flags = f"--env-id Pendulum-v1 --init-from {ROOT / 'tests/data/format-1/ppo-box'}".split()
+    flags = f"--env-id Pendulum-v1 --init-from {stored(1) / 'ppo-box'}".split()
     assert shape(script.module.parse_args(flags)) == ((), False, 0)
 
 

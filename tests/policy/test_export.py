@@ -16,9 +16,10 @@ from gymnasium import spaces
 from harness import ROOT, Job, Script
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from stored import stored
 from test_policy import edited, trained
 from test_properties import nested, simple_spaces
-from test_released import NETWORKS, STORED
+from test_released import NETWORKS
 
 import ppo
 
@@ -97,7 +98,7 @@ def test_the_critic_is_left_out_with_its_memory_and_its_observations():
     "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "ppo-lstm-dict")) for x in NETWORKS]
 )
 def test_a_released_run(name, capsys):
-    run = shutil.copytree(STORED / name, "run")
+    run = shutil.copytree(stored(1) / name, "run")
     module = Script(ROOT / ppo.read_checkpoint(run)["progress"]["script"]).module
     check_against_evaluation(module, run, exported(run))
     assert "Executing" not in capsys.readouterr().out
@@ -143,6 +144,6 @@ def test_bad_requests(capsys):
     Path("damaged").mkdir()
     Path("damaged/checkpoint.pt").write_text("?")
     requests = {"no checkpoint.pt": ["nowhere"], "cannot read": ["damaged"], "no script": [run, "--script", "gone.py"]}
-    for message, words in (requests | {"has no load_policy": [run, "--script", STORED / "ppo/ppo.py"]}).items():
+    for message, words in (requests | {"has no load_policy": [run, "--script", stored(1) / "ppo/ppo.py"]}).items():
         exported(*words, code=2)
         assert message in capsys.readouterr().err and not Path("policy.onnx").exists()

@@ -19,8 +19,9 @@ from harness import ROOT, Script, plumbing
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from probes import as_arrays
+from stored import stored
 from test_properties import nested, simple_spaces
-from test_released import STORED, each_network, opened
+from test_released import each_network, opened
 
 import ppo
 
@@ -229,7 +230,7 @@ def test_one_of_the_four_loads_anothers_run_or_names_it():
 
 
 def test_a_run_of_a_released_copy_is_converted_as_its_message_says():
-    shutil.copy(STORED / "ppo-box/ppo.py", "mine.py")
+    shutil.copy(stored(1) / "ppo-box/ppo.py", "mine.py")
     Script("mine.py").train(Script(ROOT / "ppo.py").small(), folder="run")
     with pytest.raises(ppo.UsageError, match="run/mine.py has no load_policy: .*--run-dir"):
         ppo.load_policy("run")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Folder, Script
+from stored import stored
 
 SOURCE = (ROOT / "ppo.py").read_text()
 EDITED = SOURCE.replace("# discount\n", "# facteur d'actualisation, γ\n")
@@ -36,7 +37,7 @@ def test_a_copy_gains_the_plumbing_and_keeps_its_method_and_its_old_text(encodin
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ((ROOT / "tests/data/format-1/ppo-box/ppo.py").read_text(), "has 0 lines"),
+        ((stored(1) / "ppo-box/ppo.py").read_text(), "has 0 lines"),
         ("# ==== Plumbing\n" + STALE, "has 2 lines"),
         (STALE.replace("class Agent(", "class MyAgent("), "needs Agent"),
         ("def (\n" + STALE, "bad.py, line 1"),

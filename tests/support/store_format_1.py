@@ -1,4 +1,4 @@
-"""How the runs in data/format-1 that have an answers.npz were made. It needs the scripts of commit 70b1d49:
+"""How the runs in data/format-1.tar.xz that have an answers.npz were made. It needs the scripts of commit 70b1d49:
 
     git archive 70b1d49 | tar -x -C RELEASE && cd RELEASE && PYTHONPATH=.:TESTS python TESTS/store_format_1.py
 

@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT, Folder, Script
+from store_format_1 import RUNS
+from stored import stored
 
-STORED = ROOT / "tests/data/format-1"
-NETWORKS = sorted(path.parent.name for path in STORED.glob("*/answers.npz"))
+NETWORKS = sorted(RUNS)
 each_network = pytest.mark.parametrize("name", NETWORKS)
 
 
 def opened(name):
     """A copy of the run, today's version of its script, and the answers."""
-    run = Folder(shutil.copytree(STORED / name, "run"))
+    run = Folder(shutil.copytree(stored(1) / name, "run"))
     return run, Script(ROOT / run.checkpoint()["progress"]["script"]), np.load(run.path / "answers.npz")
 
 
@@ -42,6 +43,7 @@ def check_answers(module, args, answers):
 
 def test_ten_kinds_of_network_are_stored():
     assert len(NETWORKS) == 10
+    assert sorted(path.parent.name for path in stored(1).glob("*/answers.npz")) == NETWORKS
 
 
 @each_network
@@ -98,14 +100,14 @@ def test_it_continues_and_keeps_a_script_that_can_open_it(name):
 
 
 def test_another_script_evaluates_it_without_its_auxiliary_layer():
-    shutil.copytree(STORED / "ppg", "run")
+    shutil.copytree(stored(1) / "ppg", "run")
     Script(ROOT / "ppo.py").run("--run-dir run --eval-only --eval-greedy --eval-episodes 20")
     assert Folder("run").json("eval")["returns"] == [1] * 20
 
 
 def test_a_stored_format_1_run_resumes_and_evaluates(script):
-    stored = "ppo" if script.name == "ppo_multigpu" else script.name
-    run = Folder(shutil.copytree(STORED / stored, "run"))
+    name = "ppo" if script.name == "ppo_multigpu" else script.name
+    run = Folder(shutil.copytree(stored(1) / name, "run"))
     step, rows = run.step(), run.episodes()
     script.run("--run-dir run --eval-only --eval-greedy --eval-episodes 20")
     assert run.json("eval")["returns"] == [1] * 20
@@ -138,7 +140,7 @@ gym.register("Env-v0", Env)
 def test_spaces_that_are_now_read_otherwise_act_as_they_did():
     """An evaluation's returns are sums of its actions, so they show any change."""
     Path("changed.py").write_text(ENV)
-    released, script = Script(STORED / "ppo-box/ppo.py"), Script(ROOT / "ppo.py")
+    released, script = Script(stored(1) / "ppo-box/ppo.py"), Script(ROOT / "ppo.py")
     flags = script.small(), "--env-id changed:Env-v0 --hidden-size 4 --eval-episodes 3 --eval-greedy"
     run = released.train(*flags, "--learning-rate 0.02")
     expected = pytest.approx(run.json("eval")["returns"], abs=1e-5)
@@ -164,7 +166,7 @@ def fix_the_noise():
 @pytest.mark.parametrize("name", ["ppo-box", "ppg-detach", "a2c-lstm"])
 @pytest.mark.parametrize("lstm_size", [0, 4])
 def test_with_the_same_noise_it_learns_what_the_release_did(name, lstm_size):
-    (path,) = (STORED / name).glob("*.py")
+    (path,) = (stored(1) / name).glob("*.py")
     released, script = Script(path), Script(ROOT / path.name)
     kwargs = {"action": "box", "max_episode_steps": 5}  # so that episodes end in both ways
     flags = script.small(), f"--env-id probes:Random-v0 --lstm-size {lstm_size} --norm-adv", kwargs

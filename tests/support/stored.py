@@ -1,0 +1,42 @@
+"""What earlier releases left behind: their runs and their scripts, from the archives in tests/data."""
+
+import atexit
+import functools
+import importlib.util
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@functools.cache
+def stored(format: int) -> Path:
+    """The folder that holds the runs of a checkpoint format. Tests share it, so copy a run before changing it.
+
+    Prefer to call it inside a test: a process that the harness forks may import a test module, and never cleans up.
+    """
+    folder = Path(tempfile.mkdtemp(prefix=f"format-{format}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with tarfile.open(DATA / f"format-{format}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def released_script(name: str) -> Path:
+    """A script of release 0.2.0, such as "ppo" or "ppo.py"."""
+    return (stored(2) / "scripts" / name).with_suffix(".py")
+
+
+@functools.cache
+def released_module(name: str) -> ModuleType:
+    """That script, imported under another name than today's."""
+    path = released_script(name)
+    spec = importlib.util.spec_from_file_location(f"released_{path.stem}", path)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+    return module
