@@ -13,6 +13,7 @@ from harness import ROOT, Script
 from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import cells, make_run, plot
+from stored import stored
 
 from onefile_rl.report import estimates, figures, groups
 from onefile_rl.report.run_folders import ReadError, read_episodes, read_runs
@@ -79,7 +80,7 @@ def test_the_interval_matches_theory_for_many_seeds():
 
 @pytest.mark.slow
 def test_real_runs_in_each_format():
-    runs = ROOT / "tests/data/format-1"
+    runs = stored(1)
     output = subprocess.check_output([sys.executable, ROOT / "tools/plot.py", runs, "--out", "new/x.png"], text=True)
     assert output.count("probes:Sign-v0") == 3 and imageio.imread("new/x.png").std() > 5
     os.symlink(runs, "runs")
@@ -183,13 +184,13 @@ def test_a_flag_that_the_plot_has_never_heard_of_is_ignored_at_its_default():
 @pytest.mark.parametrize("name", ["ppo-box", "ppg-detach", "a2c-lstm", "two-ranks"])
 @pytest.mark.parametrize("with_scripts", [True, False])
 def test_a_released_run_and_todays_are_one_group(name, with_scripts):
-    released = ROOT / "tests/data/format-1" / name
+    released = stored(1) / name
     (script,) = released.glob("*.py")
     flags = json.loads((released / "config.json").read_text())["args"]
     source = (ROOT / script.name).read_text()
     make_run("old", [1], source=script.read_text() * with_scripts, **{"clip_coef": 0.2} | flags)
-    stored = {name: x for name, x in read_defaults(source).items() if name != "eval_only"}
-    make_run("new", [1], source=source * with_scripts, **stored | flags)
+    defaults = {name: x for name, x in read_defaults(source).items() if name != "eval_only"}
+    make_run("new", [1], source=source * with_scripts, **defaults | flags)
     for is_evaluation in False, True:
         assert len(groups.group_runs(read_runs([Path("runs")]), is_evaluation)) == 1, "add the flag to groups.NEUTRAL"
 
