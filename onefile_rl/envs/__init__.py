@@ -1,0 +1,1 @@
+"""Environments beyond the ordinary: masks, batched simulators, workers and rare spaces."""

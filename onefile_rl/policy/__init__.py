@@ -1,0 +1,1 @@
+"""A trained policy outside its run: `load_policy` and the export."""

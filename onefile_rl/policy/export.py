@@ -1,0 +1,160 @@
+"""Write a run's greedy policy as one ONNX file, from the environment's observations to its actions.
+
+    python tools/export.py runs/cheetah --out policy.onnx
+
+The file is checked against `load_policy` before it is written. For a run of an edited copy, this executes that copy.
+"""
+
+import argparse
+import importlib.util
+import logging
+import re
+import sys
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from onefile_rl.launch.jobs import SCRIPTS
+from onefile_rl.policy.graph import Graph, build, named_parts
+
+STOCK_FOLDER = Path(__file__).resolve().parents[2]  # of the four scripts, in a clone and in site-packages alike
+
+
+class ExportError(Exception):
+    """The message names the cause and the remedy."""
+
+
+def import_script(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"exported_{len(sys.modules)}", path)
+    if not (spec and spec.loader and path.is_file()):
+        raise ExportError(f"there is no script {path}: name the one that trained the run with --script")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # for the modules that lie beside it
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        remedy = "install that, or give --script a copy that has it beside it"
+        raise ExportError(f"{path} cannot import what it needs ({error}): {remedy}") from None
+    return module
+
+
+def load(run: Path, chosen: Path | None) -> tuple[Any, Any]:
+    """A script that serves the export, and the run's policy. Only an edited copy is executed."""
+    ppo = import_script(STOCK_FOLDER / "ppo.py")
+    try:
+        stored = ppo.read_checkpoint(run)
+    except ppo.UsageError as error:
+        raise ExportError(error) from None
+    if not stored:
+        raise ExportError(f"no checkpoint.pt in {run}: give the folder of a run, or its best/")
+    trainer = run / stored["progress"]["script"]
+    name = re.sub(r"_(format|edit)_\d+$", "", trainer.stem)
+    module = stock = import_script(STOCK_FOLDER / f"{name}.py") if name in SCRIPTS and name != "ppo" else ppo
+    if not chosen and stock.is_foreign(trainer) and b"def load_policy" in trainer.read_bytes():
+        chosen = trainer
+    if chosen:
+        print(f"Executing {chosen}")
+        module = import_script(chosen)
+    if not hasattr(module, "load_policy"):
+        raise ExportError(f"{chosen} has no load_policy: leave out --script, or bring the copy up to date")
+    try:
+        policy = module.load_policy(run)
+    except module.UsageError as error:
+        raise ExportError(error) from None
+    return module if hasattr(module, "extra") else stock, policy  # a copy of version 0.2.0 predates this package
+
+
+def export(graph: Graph) -> bytes:
+    from onnxscript import opset18
+
+    lacking: Any = {torch.ops.aten.fmax.default: lambda x, y: opset18.Max(x, y)}  # the clip of an action to its bounds
+    lacking |= {torch.ops.aten.fmin.default: lambda x, y: opset18.Min(x, y)}
+    examples = tuple(map(torch.from_numpy, graph.sample(3, np.random.default_rng(0)).values()))
+    batch = torch.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the packages that it could also export
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program: Any = torch.onnx.export(
+                graph.eval(),
+                examples,
+                input_names=list(graph.inputs),
+                output_names=list(graph.outputs),
+                dynamic_shapes=(tuple({0: batch} for _ in examples),),
+                custom_translation_table=lacking,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ExportError(
+            f"torch cannot export this policy ({cause}): use load_policy, or plainer operations"
+        ) from error
+    model = program.model_proto
+    for each in model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info:
+        del each.metadata_props[:]  # tracebacks, with this machine's paths
+    return model.SerializeToString()
+
+
+def check(model: bytes, graph: Graph, policy: Any) -> None:
+    """Play made-up episodes through both, in batches of several sizes."""
+    import onnxruntime
+
+    rng = np.random.default_rng(1)
+    try:
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no base of their own
+        raise ExportError(f"onnxruntime cannot run this policy ({error}): use load_policy") from error
+    for count in 1, 2, 7:
+        policy.reset()
+        state = {"state": graph.sample(count, rng)["state"]} if graph.kept else {}
+        for step in range(6):
+            if step == 4 and state:
+                policy.reset([0])
+                state["state"][0] = 0
+            given = graph.sample(count, rng) | state
+            results = dict(zip(graph.outputs, session.run(list(graph.outputs), given), strict=True))
+            state = {"state": results["next_state"]} if state else {}
+            action = policy(build(graph.seen, given, "obs"), action_mask=given.get("action_mask"), batched=True)
+            for name, expected in named_parts(graph.script, action, "action").items():
+                if not agree(results[name], expected, graph.outputs[name]):
+                    raise ExportError(
+                        f"the file's {name} is {results[name].tolist()} where load_policy gives {expected.tolist()}, "
+                        "so nothing is written: does the policy keep or draw anything outside its `state`?"
+                    )
+
+
+def agree(actual: np.ndarray, expected: np.ndarray, space: Any) -> bool:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or expected.dtype.kind != "f":
+        return actual.dtype == expected.dtype and np.array_equal(actual, expected)
+    width = space.high.astype(float) - space.low
+    allowed = 1e-4 * np.where(width < 1e30, width, 1 + abs(expected)) + 2 * abs(np.spacing(expected))
+    return bool((abs(actual - expected) <= allowed).all())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="a run's folder, or its best/")
+    parser.add_argument("--out", type=Path, required=True, help="the .onnx file to write")
+    parser.add_argument("--script", type=Path, help="the edited copy to load the run with; default: the one in the run")
+    args = parser.parse_args()
+    if args.out.suffix.lower() != ".onnx" or args.out.is_dir():
+        parser.error("--out must be a file that ends in .onnx")
+    try:
+        if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
+            raise ExportError(f"{missing[0]} is missing: install the extra, with pip install '.[export]'")
+        script, policy = load(args.run, args.script)
+        graph = Graph(script, policy.agent, policy.args)
+        check(model := export(graph), graph, policy)
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        script.write_atomically(args.out, model)
+    except (ExportError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    print(f"Wrote {args.out}, which acts as load_policy does.")
+    for kind, arrays in ("input", graph.inputs), ("output", graph.outputs):
+        for name, space in arrays.items():
+            print(f"  {kind:7}{name:20} {space.dtype!s:8} [{', '.join(map(str, ['batch', *space.shape]))}]")
+    return 0

@@ -1,0 +1,1 @@
+"""Extras of a training run: compiling, evaluation curves, video, logged `info` and old formats."""

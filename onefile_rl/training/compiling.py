@@ -1,0 +1,155 @@
+"""--compile: each function that a method marks with `compiled` becomes one graph, or else runs as it is.
+
+This leans on private parts of torch, which is one reason why it is not in the scripts.
+"""
+
+import gc
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, lru_cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onefile_rl.feature import Feature
+from onefile_rl.script import Agent, Run, Script
+from onefile_rl.training.lstm_operator import register_lstm
+from onefile_rl.training.traced_adam import TracedAdam
+
+TRACING = dict(
+    trace_autograd_ops=True,
+    skip_nnmodule_hook_guards=False,
+    record_runtime_overhead=False,
+    trace_numpy=False,  # it would draw NumPy's noise from torch
+)
+BUILDING = {
+    "compile_threads": 1,
+    "cpp.use_decompose_tanh": True,
+    "size_asserts": False,
+    "fallback_random": True,  # the noise that the run would draw without the flag
+}
+
+
+class Compiling(Feature):
+    def check(self, agent: Agent) -> None:
+        from torch._inductor import cpp_builder, exc
+
+        remedy = "install g++, name one in CXX, or use --no-compile"
+        with self.script.refusing(exc.InvalidCxxCompiler, "--compile needs a C++ compiler", remedy):
+            cpp_builder.get_cpp_compiler()
+
+    @contextmanager
+    def attach(self, run: Run) -> Iterator[None]:
+        register_lstm(self.script)
+        compiler = cache(partial(Compiled, self.script, run))
+        with ExitStack() as cleanup:
+            cleanup.callback(self.script.COMPILER.reset, self.script.COMPILER.set(compiler))
+            cleanup.callback(gc.unfreeze)  # see `build`
+            yield
+
+
+def call(function: Callable, arguments: list[Any]) -> Any:
+    return function(*arguments)
+
+
+class Compiled:
+    """A function as one graph, or else as it is. In pieces, it could skip `backward` or `step` and say nothing."""
+
+    def __init__(self, script: Script, run: Run, function: Callable) -> None:
+        self.script = script
+        self.run = run
+        self.function = function
+        self.name = getattr(function, "__name__", function)
+        self.on_gpu = script.device_of(run.checkpoint.agent).type == "cuda"
+        self.calls = 0
+        self.has_failed = False
+        # torch files its graphs under the code and its name, so each function of each run needs its own.
+        self.code = call.__code__.replace(co_name=f"call_{secrets.token_hex(4)}")
+        self.traced = torch.compile(FunctionType(self.code, globals()), fullgraph=True, backend=self.build)
+        self.stand_in = lru_cache(8)(TracedAdam)
+        self.shortcuts: list[tuple[Callable, Callable]] = []  # the guards and the code of each graph
+        self.grad_places: dict[Tensor, Tensor] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.calls += 1
+        if self.calls > 2 and not self.has_failed:  # so that a mistake shows at once, with a plain traceback
+            try:
+                given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
+                return self.run_on_gpu(given) if self.on_gpu else self.run_on_cpu(given)
+            except torch._dynamo.exc.FailOnRecompileLimitHit:
+                self.give_up("a Python number or a shape keeps changing; hold a number in a buffer of the agent")
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.give_up(str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
+        return self.function(*arguments)
+
+    def give_up(self, reason: str) -> None:
+        self.has_failed = True
+        self.run.warn([f"--compile cannot capture {self.name}, which runs as without the flag: {reason}"])
+
+    def run_on_cpu(self, arguments: list[Any]) -> Any:
+        """torch.compile's own way in takes longer than acting does, so go straight to its guards and its code."""
+        for fits, code in self.shortcuts:
+            if fits({"function": self.function, "arguments": arguments}):
+                return code(self.function, arguments)
+        result = self.run_traced(arguments)
+        with suppress(AttributeError):  # they are private, and another torch may keep them elsewhere
+            entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(self.code)
+            self.shortcuts = [(x.guard_manager.check, FunctionType(x.code, globals())) for x in entries]
+        return result
+
+    def run_on_gpu(self, arguments: list[Any]) -> Any:
+        """A CUDA graph adds only to gradients that stay in place, and any next replay overwrites its results."""
+        parameters = list(self.run.checkpoint.agent.parameters()) if torch.is_grad_enabled() else []
+        if not any(isinstance(x, TracedAdam) for x in arguments):
+            for p in parameters:
+                p.grad = None if p.grad is None else self.place_for_grad(p).copy_(p.grad)
+        torch.compiler.cudagraph_mark_step_begin()
+        result = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, self.run_traced(arguments))
+        for p in parameters:
+            p.grad = None if p.grad is None else p.grad.clone()
+        return result
+
+    def place_for_grad(self, p: Tensor) -> Tensor:
+        if p not in self.grad_places:
+            self.grad_places[p] = torch.empty_like(p)
+            torch._dynamo.mark_static_address(self.grad_places[p])
+        return self.grad_places[p]
+
+    def run_traced(self, arguments: list[Any]) -> Any:
+        with torch._dynamo.config.patch(TRACING):
+            return self.traced(self.function, arguments)
+
+    def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
+        check_inputs(graph, inputs)
+        use_fusable_calls(graph)
+        self.script.say(f"Compiling {self.name}")
+        options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
+        result = torch._inductor.compile(graph, inputs, options)
+        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
+        return result
+
+
+def check_inputs(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:
+    for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if isinstance(x, nn.Parameter) and len(node.users) > 32:
+            raise NotImplementedError("it has a long loop, which would take minutes to compile")
+        if isinstance(x, Tensor) and (x._backward_hooks or x._post_accumulate_grad_hooks):
+            raise NotImplementedError("a parameter has a hook, which the graph would leave out")
+
+
+def use_fusable_calls(graph: torch.fx.GraphModule) -> None:
+    for node in graph.graph.find_nodes(op="call_function", target=nn.functional.linear):
+        x = node.all_input_nodes[0].meta["example_value"]
+        y = node.meta["example_value"]
+        is_acting = x.is_cpu and y.dtype == torch.float32 and not torch.is_grad_enabled()  # and not in autocast
+        if is_acting and x.numel() * y.shape[-1] <= 2**16:
+            node.target = small_linear
+    graph.recompile()
+
+
+def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As loops that the compiler can fuse. For a few rows, a call to the matrix library costs more than its work."""
+    return (x.unsqueeze(-2) * weight).sum(-1) + (0 if bias is None else bias)
