@@ -147,9 +147,16 @@ def use_fusable_calls(graph: torch.fx.GraphModule) -> None:
         is_acting = x.is_cpu and y.dtype == torch.float32 and not torch.is_grad_enabled()  # and not in autocast
         if is_acting and x.numel() * y.shape[-1] <= 2**16:
             node.target = small_linear
+    for node in graph.graph.find_nodes(op="call_function", target=torch._foreach_norm):  # in clip_grad_norm_
+        node.target = separate_norms
     graph.recompile()
 
 
 def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As loops that the compiler can fuse. For a few rows, a call to the matrix library costs more than its work."""
     return (x.unsqueeze(-2) * weight).sum(-1) + (0 if bias is None else bias)
+
+
+def separate_norms(tensors: list[Tensor], ord: float = 2) -> list[Tensor]:
+    """The compiler cannot fuse the call that takes them all at once."""
+    return [torch.linalg.vector_norm(x, ord) for x in tensors]
