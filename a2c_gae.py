@@ -45,7 +45,7 @@ class Args:
     env_id: str = "CartPole-v1"  # a Gymnasium id, module:Id, or an EnvPool id
     env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
     preset: Literal["discrete", "continuous", "atari", "robot"] | None = None  # None: by environment
-    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # auto: native, else sync
+    vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # async needs the package
     seed: int = 1  # the root of every random stream
     total_timesteps: Free[Steps] = 500_000  # transitions to train on, over all environments
 
@@ -609,7 +609,7 @@ from dataclasses import fields, make_dataclass, replace
 from functools import partial, reduce, wraps
 from statistics import fmean
 from types import SimpleNamespace
-from typing import TypeVar, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, TypeVar, get_args, get_origin, get_type_hints
 
 import filelock
 import numpy as np
@@ -620,8 +620,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-__all__ = ["WRAPPERS", "Args", "UsageError", "load_policy", "parse_args", "train"]
 SCRIPT = Path(__file__)
+if not TYPE_CHECKING:  # mypy would hide the other names, which it checks for the package
+    __all__ = ["WRAPPERS", "Args", "UsageError", "load_policy", "parse_args", "train"]
 
 
 class UsageError(Exception):

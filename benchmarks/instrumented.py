@@ -7,6 +7,7 @@ import json
 import re
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,9 @@ def turns(script: Any, args: Any) -> dict[str, float]:
 
 def floor(script: Any, args: Any) -> None:
     """The script's environments stepped alone, with random actions, in turns."""
-    with script.open_envs(args, list(range(args.num_envs))) as envs:
+    with ExitStack() as cleanup:
+        envs = script.open_vector(args, list(range(args.num_envs)), cleanup)
+        envs.reset()
         actions, clock = [envs.action_space.sample() for _ in range(100)], Clock()
         for count, action in enumerate(itertools.cycle(actions), 1):
             envs.step(action)
@@ -84,6 +87,6 @@ def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
 
 if __name__ == "__main__":
     function = {each.__name__: each for each in (overhead, turns, floor, evaluation, auxiliary_memory)}[sys.argv[1]]
-    sys.path.append(str(Path(sys.argv[2]).parent))  # SCRIPT is a module's name or a file
+    sys.path.insert(0, str(Path(sys.argv[2]).parent))  # SCRIPT is a module's name or a file
     module = importlib.import_module(Path(sys.argv[2]).stem)
     print(json.dumps(function(module, module.parse_args(sys.argv[3:]))))

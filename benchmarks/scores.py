@@ -59,7 +59,7 @@ TABLES = {
         "classic": f"{THREE} --grid env-id=CartPole-v1,Acrobot-v1 -- a2c_gae.py",
         "pendulum": f"{FRESH_FOR_A2C} -- a2c_gae.py --env-id Pendulum-v1",
         "doorkey": f"{THREE} -- a2c_gae.py --env-id minigrid:MiniGrid-DoorKey-5x5-v0 --total-timesteps 1.5e5",
-        "memory": f"{THREE} --grid lstm-size=0,64 -- a2c_gae.py --env-id tests.probes:BlindCartPole-v0",
+        "memory": f"{THREE} --grid lstm-size=0,64 -- a2c_gae.py --env-id tests.support.probes:BlindCartPole-v0",
     },
     "minatar": {
         "breakout": f"{THREE} --grid init=ppg,orthogonal -- ppg.py --env-id {MINATAR}/Breakout-v1 {PIXELS} {PHASIC}",

@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, median, quantiles
 from typing import Any
@@ -92,32 +93,36 @@ def gpu(args: argparse.Namespace) -> None:
         print_row(title, *(median(each.speeds) for each in results.values()))
 
 
-def source_at(commit: str, script: str) -> bytes:
-    return subprocess.check_output(["git", "show", f"{commit}:{script}.py"], cwd=ROOT)
+@contextmanager
+def checked_out(commit: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
 
 
 def commit(args: argparse.Namespace) -> None:
-    """What a change to the scripts has cost or gained."""
+    """What a change to the scripts has cost or gained. Each side has its own commit's package."""
     print_header("Work", "Steps/s", f"At {args.commit}", "Ratio (quartiles)", "Rounds", "MiB", f"MiB at {args.commit}")
-    for work in map(WORKLOADS.__getitem__, args.rows):
-        source = source_at(args.commit, work.script)
-        if work.masks and b"mask_actions" not in source:
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            (earlier := Path(folder, "earlier.py")).write_bytes(source)
-            flags = [*work.flags(), "--total-timesteps", 1e9]
-            scripts = {"now": work.script, "then": earlier}
-            results = contest({name: [INSTRUMENTED, "turns", x, *flags] for name, x in scripts.items()}, args.seconds)
-        now, then = results["now"], results["then"]
-        cells = median(now.speeds), median(then.speeds), ratio(now.speeds, then.speeds), len(now.speeds)
-        print_row(work.title, *cells, now.memory, then.memory)
+    ways = {"": [], ", compiled": ["--compile"]} if args.compile else {"": []}
+    with checked_out(args.commit) as earlier:
+        for name, way in itertools.product(args.rows, ways):
+            work = WORKLOADS[name]
+            flags = [*work.flags(), *ways[way], "--total-timesteps", 1e9]
+            scripts = {"now": ROOT / f"{work.script}.py", "then": earlier / f"{work.script}.py"}
+            if work.masks and b"mask_actions" not in scripts["then"].read_bytes():
+                continue
+            results = contest({side: [INSTRUMENTED, "turns", x, *flags] for side, x in scripts.items()}, args.seconds)
+            now, then = results["now"], results["then"]
+            cells = median(now.speeds), median(then.speeds), ratio(now.speeds, then.speeds), len(now.speeds)
+            print_row(work.title + way, *cells, now.memory, then.memory)
 
 
 def evaluation(args: argparse.Namespace) -> None:
     """Each script plays an agent that it has trained on CartPole, in five pairs."""
-    with tempfile.TemporaryDirectory() as folder:
-        (earlier := Path(folder, "earlier.py")).write_bytes(source_at(args.commit, "ppo"))
-        runs = [[script, "--run-dir", f"{folder}/{script.stem}-run"] for script in (ROOT / "ppo.py", earlier)]
+    with checked_out(args.commit) as earlier:
+        sides = {"now": ROOT, "then": earlier}
+        runs = [[folder / "ppo.py", "--run-dir", earlier / f"{side}-run"] for side, folder in sides.items()]
         for run in runs:
             subprocess.run([sys.executable, *map(str, run)], capture_output=True, check=True)
         flags = "--eval-only", "--eval-episodes", 100

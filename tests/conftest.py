@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, SCRIPTS, SUPPORT, Job, Script
+from harness import CLEANUP, ROOT, SCRIPTS, SUPPORT, Job, Script
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
@@ -57,3 +57,4 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     Job.kill_all()
+    CLEANUP.close()

@@ -6,4 +6,7 @@ import ppo
 import ppo_multigpu
 from onefile_rl.script import Script
 
-scripts: list[Script] = [ppo, ppo_multigpu, ppg, a2c_gae]
+as_ppo: Script = ppo
+as_ppo_multigpu: Script = ppo_multigpu
+as_ppg: Script = ppg
+as_a2c_gae: Script = a2c_gae

@@ -21,7 +21,7 @@ from onefile_rl.launch.jobs import UsageError
 from onefile_rl.launch.trials import QUARTERS, Pool, Run
 
 PATIENCE = 8  # if so many trials fail from the start, the fault is not in their values
-MISSPELT = re.compile(r"Unrecognized option|Error: --env-id")  # and if a script says this, one is enough
+MISSPELT = re.compile(r"Unrecognized option|Error: (cannot find )?--env-id")  # of these, one is enough
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)

@@ -5,12 +5,12 @@ import masked_envs
 import numpy as np
 import pytest
 import torch
+from drawn import nested, simple_spaces
 from gymnasium import spaces
 from harness import ROOT, Folder, Script, Setup, plumbing, refused
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import factors, log_prob_and_entropy, option_counts
-from test_properties import nested, simple_spaces
 from torch.distributions import kl_divergence
 
 MASKED = "--env-id masked_envs:Masked-v0 --mask-actions"

@@ -1,6 +1,5 @@
 """Batched simulators: episode ends in every form, starting once, and what their size must not cost."""
 
-import json
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,7 +8,8 @@ import numpy as np
 import probes
 import pytest
 import torch
-from harness import Folder, Setup, every_script, plumbing, refused, same_weights
+from harness import ROOT, Folder, Setup, every_script, plumbing, refused, same_weights
+from simulators import diary
 from torch.overrides import TorchFunctionMode
 
 SCRIPTED, POINT_MASS = "--env-id simulators:Scripted-v0", "--env-id examples.point_mass:PointMass-v0"
@@ -32,13 +32,14 @@ def first_steps(script, *flags):
     for rollout in rollouts:
         batch = setup.batch(rollout)
         names = "value", "log_prob", "reward", "terminated", "truncated", "start", "valid"
-        tables.append(torch.stack([rollout["next"]["value"] * ~batch["terminated"], *map(batch.get, names)], -1))
+        tables.append(torch.stack([rollout["next_values"]["value"] * ~batch["terminated"], *map(batch.get, names)], -1))
         torch.testing.assert_close(setup.outputs(batch)[1], batch["value"])
     steps = torch.stack([each[each[:, -1] == 1][:18] for each in torch.cat(tables).unbind(1)])
     first = setup.batch(rollouts[0])
     returns = torch.stack([first["return"][:, i][first["valid"][:, i]][:9] for i in range(4)])  # three episodes
     episodes = setup.envs.take_episodes()
-    return steps, returns, np.array([np.c_[episodes[2:]][episodes.env == i][:6] for i in range(4)])
+    records = np.c_[episodes["score"], episodes["length"], episodes["success"]]
+    return steps, returns, np.array([records[episodes["env"] == i][:6] for i in range(4)])
 
 
 @pytest.mark.parametrize("flags", ["", "--lstm-size 8 --critic-obs secret"], ids=["mlp", "lstm"])
@@ -64,15 +65,15 @@ def test_a_rollout_is_valued_again_by_the_critic_as_it_now_is(script, flags, for
     new = script.module.with_values(setup.agent, old)
     assert old["truncated"].any() and new.keys() == old.keys()
     torch.testing.assert_close(new["value"], 2 * old["value"] + 1)
-    torch.testing.assert_close(new["next"]["value"], 2 * old["next"]["value"] + 1)
+    torch.testing.assert_close(new["next_values"]["value"], 2 * old["next_values"]["value"] + 1)
 
 
 def test_without_final_observations_the_one_before_stands_in(script):
     rollout = Setup(script, SCRIPTED, {"final": "none"}).collect()
     cut, going_on = rollout["truncated"], ~rollout["start"][1:]
     assert rollout["valid"].all() and cut.any()
-    torch.testing.assert_close(rollout["next"]["value"][cut], rollout["value"][:-1][cut])
-    assert torch.equal(rollout["next"]["value"][going_on], rollout["value"][1:][going_on])
+    torch.testing.assert_close(rollout["next_values"]["value"][cut], rollout["value"][:-1][cut])
+    assert torch.equal(rollout["next_values"]["value"][going_on], rollout["value"][1:][going_on])
 
 
 @plumbing
@@ -112,12 +113,9 @@ def test_tensors_train_as_arrays_do_in_every_space(script, obs):
 
 
 @plumbing
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [("clock", r"NaN or infinite observation \(obs/clock\)"), ("index", r"outside Discrete\(3, start=1\)")],
-)
-def test_a_fault_in_a_tensor_is_named(script, fault, message):
-    with pytest.raises(FloatingPointError, match=f"{message}.* at step 4"):
+@pytest.mark.parametrize("fault", ["clock", "index"])
+def test_a_fault_in_a_tensor_is_named(script, fault):
+    with pytest.raises((FloatingPointError, script.module.EnvError), match=rf"Scripted-v0.*\(obs/{fault}\)"):
         script.module.train(script.args(SCRIPTED, "--run-dir run", {"fault": fault}))
     assert Folder("run").step() == 0
 
@@ -137,10 +135,6 @@ def test_a_fault_in_a_tensor_is_named(script, fault, message):
 def test_refusals(script, flags, message):
     output = refused(script, script.small(), SCRIPTED, *flags)
     assert message in output and len(output.splitlines()) == 1
-
-
-def diary(path="diary"):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 def test_a_simulator_that_starts_once_trains_evaluates_and_continues(script):
@@ -236,7 +230,7 @@ def test_a_longer_rollout_waits_no_more_often(script, env, lstm_size, monkeypatc
             sent.clear()
             rollout = setup.collect()
             setup.batch(rollout), setup.envs.take_episodes(), setup.envs.take_logged()
-            setup.envs.check_finite(rollout, range(num_steps))
+            script.module.check_finite(setup.args, rollout, range(num_steps))
         return +mode.counts, len(sent)
 
     sent, real = [], torch.from_numpy
@@ -251,11 +245,10 @@ def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
     vector, meta = setup.envs.vector, torch.device("meta")  # which has no values to read
     vars(vector).update({key: x.to(meta) for key, x in vars(vector).items() if isinstance(x, torch.Tensor)})
     vector.device, vector.generator = meta, None
-    agent, envs = setup.agent.to(meta), script.module.Envs(vector, setup.args, meta)
-    envs.reset()
+    agent, envs = setup.agent.to(meta), script.module.start_envs(vector, setup.args, meta)
     policy, _, _ = agent(envs.observe() | {"state": agent.initial_state(4)})
     outcome = envs.step(policy.sample()) | envs.observe()
-    assert all(x.is_meta for _, x in script.module.leaves(outcome).values())
+    assert all(x.is_meta for x in script.module.leaves(outcome).values())
 
 
 @every_script
@@ -263,7 +256,8 @@ def test_no_python_loop_runs_over_environments(script):
     def lines_run(num_envs):
         def trace(frame, event, argument):
             counts[event] += 1
-            return trace if frame.f_code.co_filename == str(script.path) else None
+            path = Path(frame.f_code.co_filename)
+            return trace if path == script.path or path.is_relative_to(ROOT / "onefile_rl") else None
 
         pieces = script.optional(num_aux_rollouts=num_envs)
         size = f"--num-envs {num_envs} --total-timesteps {24 * num_envs} --hidden-size 4"

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from copies import edited
 from harness import Setup, plumbing, same_weights
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,9 +34,9 @@ def test_rollouts_of_one_step(script):
 def test_a_rollout_of_reset_steps_moves_nothing(script):
     setup = Setup(script, "--env-id probes:Bandit-v0 --num-steps 1")
     optimizer = torch.optim.Adam(setup.agent.parameters())
-    assert setup.update(optimizer)
+    assert setup.update(optimizer)[1]
     before = [p.clone() for p in setup.agent.parameters()]
-    assert setup.update(optimizer) == {}
+    assert setup.update(optimizer)[1] == {}
     assert all(map(torch.equal, before, setup.agent.parameters()))
 
 
@@ -54,7 +55,7 @@ def test_lstm_replay_equals_acting(script, end, action):
         policy, values = setup.outputs(setup.batch(rollout))
         torch.testing.assert_close(values, rollout["value"][:-1])
         torch.testing.assert_close(policy.log_prob(rollout["action"]), rollout["log_prob"])
-    assert all(x[0].any() for _, x in script.module.leaves(rollout["state"]).values()), "memory carries across rollouts"
+    assert all(x[0].any() for x in script.module.leaves(rollout["state"]).values()), "memory carries across rollouts"
 
 
 def test_memory_reaches_the_final_observation_and_no_further(script):
@@ -193,21 +194,7 @@ def test_scaling_keeps_the_ratio_of_rewards_and_their_size_moderate(script, seed
 
 
 @plumbing
-@pytest.mark.parametrize("vectorization", ["sync", "async"])
-def test_stagger_cuts_each_first_episode_as_a_time_limit_would(script, vectorization):
-    flags = f"--env-id probes:Constant-v0 --num-envs 4 --num-steps 20 --stagger --vectorization {vectorization}"
-    setup = Setup(script, flags, {"max_episode_steps": 8})
-    setup.envs.stagger()
-    rollout, episodes = setup.collect(), setup.envs.take_episodes()
-    setup.envs.vector.close()
-    ends = [column.nonzero().flatten().tolist() for column in rollout["truncated"].T]
-    assert ends == [[7, 16], [1, 10, 19], [3, 12], [5, 14]] and not rollout["terminated"].any()
-    assert episodes.step.tolist() == [7, 10, 12, 14, 16, 19] and set(episodes.length) == set(episodes.score) == {8}
-
-
-@plumbing
-def test_stagger_spares_evaluation_and_an_environment_without_a_time_limit(script):
-    flags = script.small(), "--env-id probes:Constant-v0 --stagger --eval-episodes 4"
-    assert script.train(*flags, {"max_episode_steps": 8}).json("eval")["lengths"] == [8] * 4
-    plain, staggered = (script.train(script.small(), "--env-id probes:Chain-v0", x) for x in ("", "--stagger"))
-    assert same_weights(plain, staggered) and len(plain.episodes()) == len(staggered.episodes()) > 0
+def test_an_edited_memory_step_is_what_replay_does(script):
+    mine = edited(("return hidden, {", "return 2 * hidden, {"))
+    run = mine.train(mine.small(), "--lstm-size 8 --num-minibatches 1 --update-epochs 1 --learning-rate 0.03")
+    assert np.abs(run.chart("losses/old_approx_kl")[:, 1]).max() < 1e-6

@@ -86,8 +86,8 @@ def test_an_epoch_uses_each_valid_step_once_and_normalises_each_minibatch(script
     flags = f"--env-id probes:Random-v0 --num-envs 5 --num-minibatches 3 --update-epochs 1 --lstm-size {lstm_size}"
     setup, real = Setup(script, flags), script.module.gradient_step
     monkeypatch.setattr(script.module, "gradient_step", spy)
-    batch, seen = setup.batch(), []
-    setup.update_on(torch.optim.Adam(setup.agent.parameters()), batch)
+    seen = []
+    batch, _ = setup.update(torch.optim.Adam(setup.agent.parameters()))
     assert sorted(seen) == sorted(batch["return"][batch["valid"]].tolist())
 
 
@@ -136,10 +136,9 @@ def test_nothing_is_left_on_the_cpu(script, obs, action):
     batch, agent = module.tree_map(lambda x: x.to(meta), setup.batch()), setup.agent.to(meta)
     batch["advantage"] = module.standardize(batch["advantage"], batch["valid"])
     loss_function(script)(agent, batch, setup.args)[0].sum().backward()
-    envs = module.Envs(setup.envs.vector, setup.args, meta)
-    envs.reset()
+    envs = module.start_envs(setup.envs.vector, setup.args, meta)
     policy, _, state = agent(envs.observe() | {"state": agent.initial_state(4)})
-    outputs = policy.log_prob(policy.sample()), *(x for _, x in module.leaves(state).values())
+    outputs = policy.log_prob(policy.sample()), *(x for x in module.leaves(state).values())
     assert all(x.is_meta for x in (*outputs, agent.policy_layer.weight.grad, agent.value_layer.weight.grad))
 
 
@@ -157,21 +156,11 @@ def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, flags, obs,
 
 def test_no_function_changes_the_rollout_or_the_batch(script):
     flags = "--env-id probes:Random-v0 --lstm-size 4 --norm-adv", "--recompute-adv" * (script.name != "a2c_gae")
+    flags += ("--no-norm-reward",)  # the scaler would learn from making the batch twice
     setup = Setup(script, *flags, {"obs": "nested", "action": "box"})
     rollout = setup.collect()
-    batch = setup.batch(before := script.module.tree_map(torch.clone, rollout))
-    expected = script.module.tree_map(torch.clone, batch)
-    setup.update_on(torch.optim.Adam(setup.agent.parameters()), batch, before, before["reward"])
+    before = script.module.tree_map(torch.clone, rollout)
+    expected = script.module.tree_map(torch.clone, setup.batch(rollout))
+    batch, _ = setup.update(torch.optim.Adam(setup.agent.parameters()), rollout)
     script.module.update_normalizers(setup.agent, batch)
-    torch.testing.assert_close((before, batch), (rollout, expected), rtol=0, atol=0)
-
-
-@pytest.mark.scripts("ppo")
-@pytest.mark.parametrize("limit", [0.1, 100, np.inf])
-def test_clipping_equals_torch_s(script, limit):
-    ours, theirs = ([torch.nn.Parameter(torch.zeros(n)) for n in (3, 5, 2)] for _ in range(2))
-    for first, second in zip(ours[:2], theirs, strict=False):
-        first.grad = torch.randn_like(first)
-        second.grad = first.grad.clone()
-    torch.testing.assert_close(script.module.clip_grad_norm(ours, limit), torch.nn.utils.clip_grad_norm_(theirs, limit))
-    torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
+    torch.testing.assert_close((rollout, batch), (before, expected), rtol=0, atol=0)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from copies import train_with_a_stop
 from harness import Setup, plumbing, refused
-from test_recipes import train_with_a_stop
 from torch import nn
 
 SCRIPTED = "--env-id simulators:Scripted-v0"

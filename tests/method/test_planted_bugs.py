@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-import test_resume
-from harness import ROOT, Script
+from copies import plant
+from harness import ROOT
 from stored import stored
 
 BUGS = {
@@ -68,29 +68,29 @@ BUGS = {
         "state carried",
     ),
     "normaliser not saved": (
-        "nn.Buffer(torch.zeros(size, dtype=dtype)), nn",
-        "nn.Buffer(torch.zeros(size, dtype=dtype), persistent=False), nn",
+        "nn.Buffer(torch.zeros(size, dtype=dtype))",
+        "nn.Buffer(torch.zeros(size, dtype=dtype), persistent=False)",
         "resumes",
         "normaliser saved",
     ),
     "statistics move before the update": (
-        "metrics |= update(",
-        "update_normalizers(agent, batch); metrics |= update(",
+        "batch, losses = update(",
+        "update_normalizers(agent, make_batch(rollout, rewards, args)); batch, losses = update(",
         "replay",
         "same observation statistics",
     ),
     "entropy sign": ("- args.ent_coef * entropy", "+ args.ent_coef * entropy", "entropy", "sign of the entropy"),
     "actions not clipped": (
-        "xp.fmin(xp.fmax(self.centre + self.radius * x, self.low), self.high)",
+        "np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)",
         "self.centre + self.radius * x",
         "continuous_action",
         "illegal action",
     ),
-    "action offset ignored": (" + self.start, dtype)", ", dtype)", "discrete_action", "illegal action"),
-    "environments not seeded": ("envs.reset(seed=seeds)", "envs.reset()", "seed_repeats", "both seeded"),
+    "action offset ignored": ('x.astype(int) + getattr(space, "start", 0)', "x", "discrete_action", "illegal action"),
+    "environments not seeded": ("call_env(vector.reset, seed=seeds)", "vector.reset()", "seed_repeats", "both seeded"),
     "episode counters not reset": (
-        "where(self.start, reward, self.score + reward)",
-        "self.score + reward",
+        'np.where(self.start, reward, playing["score"] + reward)',
+        'playing["score"] + reward',
         "counted",
         "counters reset",
     ),
@@ -100,40 +100,10 @@ BUGS = {
         "rare_reward",
         "clipped to the same",
     ),
-    "offset lost": ("np.float64 if is_wide else np.float32", "np.float32", "offset_and_scale", "cast to float32"),
-    "one bound ignored": ("np.clip(0, low + 1, high - 1)", "0", "half_open", "all lie outside"),
+    "offset lost": ("self.dtype = np.float64", "pass", "offset_and_scale", "cast to float32"),
+    "one bound ignored": ("np.clip(0, self.low + 1, self.high - 1)", "0", "half_open", "all lie outside"),
     "optimiser not restored": ("part.load_state_dict(stored[name])", "pass", "resumes", "optimiser restored"),
 }
-
-RESUME_BUGS = {
-    "weights not loaded": (
-        "load_weights(self.agent, stored, self.args.run_dir)",
-        "pass",
-        "everything_continues",
-        "weights",
-    ),
-    "step restarts": ('= stored["global_step"], ', "= 0, ", "everything_continues", "step"),
-    "rows not cut back": ("self.csv.truncate(size)", "pass", "logs_are_cut_back_after_kills", "repeated"),
-    "charts not cut back": (
-        "purge_step=step and step + 1",
-        "purge_step=None",
-        "logs_are_cut_back_after_kills",
-        "TensorBoard",
-    ),
-    "a signal saves nothing": (
-        "self.save(self.logs)\n                self.is_stopped = True",
-        "pass",
-        "a_signal_to_the_group_saves",
-        "not saved",
-    ),
-}
-
-
-def plant(old, new, path):
-    source = (ROOT / "ppo.py").read_text()
-    assert source.count(old) == 1
-    path.write_text(source.replace(old, new))
-    return path
 
 
 def run_probes(path, *options):
@@ -142,7 +112,7 @@ def run_probes(path, *options):
 
 
 def test_every_bug_still_has_its_place(tmp_path):
-    for old, new, *_ in [*BUGS.values(), *RESUME_BUGS.values()]:
+    for old, new, *_ in BUGS.values():
         compile(plant(old, new, tmp_path / "planted.py").read_text(), "planted.py", "exec")
 
 
@@ -169,12 +139,3 @@ def test_the_probes_catch_and_name(bug, tmp_path):
     old, new, probe, hint = BUGS[bug]
     result = run_probes(plant(old, new, tmp_path / "planted.py"), "-k", probe)
     assert result.returncode == 1 and hint in result.stdout, result.stdout
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("bug", RESUME_BUGS)
-def test_the_resume_tests_catch(bug, tmp_path):
-    old, new, name, message = RESUME_BUGS[bug]
-    extra = (15, "sync") if "signal" in name else ()
-    with pytest.raises(AssertionError, match=f"^[^\n]*{message}"):
-        getattr(test_resume, f"test_{name}")(Script(plant(old, new, tmp_path / "planted.py")), *extra)

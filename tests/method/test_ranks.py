@@ -14,22 +14,15 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from curves import TRAP, evals, has_the_best
 from harness import ROOT, Folder, Job, Script, has_clean_logs, same_weights, wait_until
-from test_during_a_run import TRAP, evals, has_the_best
-from test_simulators import diary
+from launchers import SCRIPT, SMALL, succeed, torchrun
+from simulators import diary
 
 import ppo_multigpu
 
 pytestmark = pytest.mark.slow
-SCRIPT = ROOT / "ppo_multigpu.py"
-SMALL = "--num-envs 4 --num-steps 8 --num-minibatches 2 --update-epochs 2 --total-timesteps 96 --eval-episodes 0"
-SMALL += " --log-interval 0 --no-cuda --run-dir run"
 ENDLESS = "--env-id probes:Counter-v0 --total-timesteps 1e9"
-
-
-def torchrun(ranks, *flags, script=SCRIPT):
-    options = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
-    return Job(ROOT / "tests/support/torchrun.py", [options, script, *flags])
 
 
 def nodes(*flags, address="127.0.0.1", prepare=(os.chdir, os.chdir)):
@@ -42,12 +35,6 @@ def nodes(*flags, address="127.0.0.1", prepare=(os.chdir, os.chdir)):
         enter = functools.partial(prepare[node], f"node{node}")
         jobs.append(Job(ROOT / "tests/support/torchrun.py", [options, f"--node-rank {node}", SCRIPT, *flags], enter))
     return jobs
-
-
-def succeed(*jobs):
-    for job in jobs:
-        assert job.wait() == 0, job.output
-    return Folder("run")
 
 
 def descendants(job):

@@ -1,61 +1,16 @@
 """Applies each patch in docs/modifying.md to a copy of ppo.py, and checks that it does what the page says."""
 
-import re
-import signal
-from functools import partial
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, Folder, Script
-from torch.utils.tensorboard import FileWriter
+from copies import PATCHES, PLAIN, patched, train_with_a_stop
 
-PATCHES = dict(re.findall(r"(?s)### (.*?)\n.*?```diff\n(.*?)```", (ROOT / "docs/modifying.md").read_text()))
 QUICK = "--num-envs 16 --num-steps 32 --num-minibatches 2 --update-epochs 4 --eval-episodes 0 --log-interval 0"
-PLAIN = Script(ROOT / "ppo.py")
 
 
 @pytest.fixture(params=["--lstm-size 0", pytest.param("--lstm-size 16", marks=pytest.mark.slow)], ids=["mlp", "lstm"])
 def memory(request):
     return request.param
-
-
-def patched(title, *changes):
-    hunks = re.split(r"(?m)^@@.*\n", PATCHES[title])[1:]
-    edits = [["".join(line[1:] for line in hunk.splitlines(True) if line[0] != x) for x in "+-"] for hunk in hunks]
-    return edited(*edits, *changes)
-
-
-def edited(*changes):
-    """Only the method is searched, so a change to the plumbing does not fit."""
-    method, fence, plumbing = PLAIN.path.read_text().partition("\n# ==== Plumbing")
-    for old, new in changes:
-        assert method.count(old) == 1, f"this no longer fits ppo.py:\n{old}"
-        method = method.replace(old, new)
-    Path("my_ppo.py").write_text(method + fence + plumbing)
-    return Script("my_ppo.py")
-
-
-def stop_at(step):
-    """SIGTERM as that step is charted, so that the stop repeats exactly."""
-
-    def add_summary(writer, summary, global_step=None, walltime=None):
-        real(writer, summary, global_step, walltime)
-        if global_step >= step:
-            signal.raise_signal(signal.SIGTERM)
-
-    real, FileWriter.add_summary = FileWriter.add_summary, add_summary
-
-
-def train_with_a_stop(script, steps, *flags):
-    """Stop the run half way, and continue it. `run.stopped` is the checkpoint in between."""
-    script.run(*flags, f"--total-timesteps {steps} --run-dir run", prepare=partial(stop_at, steps / 2), code=143)
-    run = Folder("run")
-    run.stopped = run.checkpoint()
-    script.run("--run-dir run")
-    assert run.stopped["global_step"] < steps <= run.step()
-    return run
 
 
 def test_there_are_nine_and_they_are_short():

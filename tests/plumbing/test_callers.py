@@ -3,14 +3,16 @@
 import copy
 import pickle
 import random
+import re
 import runpy
-from dataclasses import asdict, make_dataclass, replace
+from dataclasses import asdict, fields, make_dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from harness import Folder, every_script, plumbing, same_weights
+from stored import released_module
 
 pytestmark = plumbing
 SHORT = dict(total_timesteps=1, eval_episodes=0, num_steps=8)
@@ -113,7 +115,7 @@ def test_paths_and_numpy_numbers(script):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (dict(env_kwargs={"reward": object()}), "--env-kwargs is refused"),
+        (dict(env_kwargs={"reward": object()}), "cannot be stored"),
         (dict(preset="typo"), "no --preset typo"),
         (dict(gamma=np.float32(2)), "--gamma must be"),
     ],
@@ -127,3 +129,22 @@ def test_args_that_cannot_work(script, flags, message):
 def test_a_script_that_was_run_by_path(script):
     names = runpy.run_path(script.path)
     assert names["train"](names["Args"](**SHORT))["global_step"] > 0
+
+
+@every_script
+def test_args_by_position_keep_the_released_order(script):
+    released = released_module(script.name).Args
+    names = [each.name for each in fields(released) if each.name != "_given"]
+    for count in 1, 16, 17, len(names):
+        args = script.module.Args(*names[:count])  # each flag's value is its name
+        assert [getattr(args, name) for name in names[:count]] == names[:count]
+
+
+@every_script
+def test_help_lists_every_flag_once_in_groups_with_the_extras_last(script):
+    output = script.run("--help").output
+    groups = [re.findall(r"(?m)^\W*--([a-z0-9-]+)", text) for text in output.split("╭")]
+    groups = [group for group in groups if group]
+    flags = vars(script.module.Args()).keys() - {"old_spaces", "_given"}
+    assert sorted(sum(groups, [])) == sorted(name.replace("_", "-") for name in flags)
+    assert len(groups) > 5 and "env-id" in groups[0] and "compile" in groups[-1]

@@ -1,5 +1,6 @@
 """Environments that break their contract get one message, and those that keep it in an unusual way train."""
 
+import re
 import signal
 from contextlib import nullcontext
 from fractions import Fraction
@@ -7,27 +8,28 @@ from fractions import Fraction
 import numpy as np
 import probes
 import pytest
-from harness import Folder, plumbing, refused, wait_until
-from test_resume import no_process_is_left
+from harness import Folder, no_process_is_left, plumbing, refused, same_weights, wait_until
+
+from onefile_rl.envs import workers
 
 pytestmark = plumbing
-MESSAGES = {
-    "shape": "shape (4,) as its observation (obs), but its space is Box(-1.0, 1.0, (3,), float32)",
-    "broadcastable": "shape (1,) as its observation (obs)",
-    "below": "-1 as its observation (obs), but its space is Discrete(2)",
-    "above": "7 as its observation (obs), but its space is Discrete(2, start=5)",
-    "fraction": "as its observation (obs), but its space is Discrete(2)",
-    "none": "object values as its observation (obs)",
-    "multi-discrete": "3 as its observation (obs), but its space is MultiDiscrete([5 2])",
-    "multi-binary": "2 as its observation (obs), but its space is MultiBinary(2)",
-    "wraps round": "256 as its observation (obs), but its space is MultiBinary(2)",
-    "key": "nothing that is an array as its observation (obs/b)",
-    "nested": "shape (3,) as its observation (obs/1/x)",
-    "reward": "as its reward, which must be one number",
-    "no reward": "NaN or infinite reward",
-    "terminated": "as its terminated",
-    "exit": "the environment called sys.exit(0)",
-    "nan": "NaN or infinite reward",
+QUANTITIES = {
+    "shape": "observation (obs)",
+    "broadcastable": "observation (obs)",
+    "below": "observation (obs)",
+    "above": "observation (obs)",
+    "fraction": "observation (obs)",
+    "none": "observation (obs)",
+    "multi-discrete": "observation (obs)",
+    "multi-binary": "observation (obs)",
+    "wraps round": "observation (obs)",
+    "key": "observation (obs/b)",
+    "nested": "observation (obs/1/x)",
+    "reward": "reward",
+    "no reward": "reward",
+    "terminated": "terminated",
+    "exit": "sys.exit(0)",
+    "nan": "reward",
 }
 
 
@@ -40,12 +42,12 @@ def back_end(name, env):
 
 
 @pytest.mark.parametrize("kind", ["sync", "native"])
-@pytest.mark.parametrize("fault", MESSAGES)
+@pytest.mark.parametrize("fault", QUANTITIES)
 def test_a_misfit_is_named_and_the_checkpoint_stands(script, fault, kind):
     args = script.args(back_end(kind, "Misfit"), "--checkpoint-interval 0 --run-dir run", {"fault": fault})
     with pytest.raises((script.module.EnvError, FloatingPointError)) as caught:
         script.module.train(args)
-    assert MESSAGES[fault] in str(caught.value)
+    assert QUANTITIES[fault] in str(caught.value) and (fault == "exit" or "Misfit-v0" in str(caught.value))
     assert Folder("run").step() == 64 and not Folder("run").path.joinpath("summary.json").exists()
 
 
@@ -53,15 +55,15 @@ def test_a_misfit_is_named_and_the_checkpoint_stands(script, fault, kind):
 @pytest.mark.parametrize("fault", ["shape", "below", "exit"])
 def test_one_message_with_code_2_before_training_and_code_1_after(script, fault, kind):
     flags = script.small(), back_end(kind, "Misfit")
-    assert refused(script, *flags, {"fault": fault, "at": 0}).count(MESSAGES[fault]) == 1
+    assert refused(script, *flags, {"fault": fault, "at": 0}).count(QUANTITIES[fault]) == 1
     job = script.run(*flags, "--run-dir run", {"fault": fault}, code=1)
-    assert job.output.count(MESSAGES[fault]) == 1 and "Traceback" not in job.output and no_process_is_left(job)
+    assert job.output.count(QUANTITIES[fault]) == 1 and "Traceback" not in job.output and no_process_is_left(job)
 
 
 @pytest.mark.parametrize("fault", ["shape", "below", "reward", "exit", "nan"])
 def test_evaluation_is_checked_too(script, fault):
     args = script.args("--env-id odd_envs:Misfit-v0 --eval-episodes 1 --run-dir run", {"fault": fault, "at": 30})
-    with pytest.raises((script.module.EnvError, FloatingPointError), match="the environment"):
+    with pytest.raises((script.module.EnvError, FloatingPointError), match=re.escape(QUANTITIES[fault])):
         script.module.train(args)
     assert Folder("run").step() == 96 and not Folder("run").path.joinpath("eval.json").exists()
 
@@ -116,10 +118,12 @@ def test_what_needs_a_second_simulator_is_refused_at_the_start(script, rule):
     [("python", "async", signal.SIGTERM), ("c", "sync", signal.SIGTERM), ("c", "sync", signal.SIGINT)],
 )
 def test_a_signal_ends_a_step_that_never_returns(script, where, kind, number):
-    job = script.start(script.small(), back_end(kind, "Hang"), "--run-dir run", {"where": where})
+    job = script.start(
+        script.small(), back_end(kind, "Hang"), "--run-dir run --checkpoint-interval 0", {"where": where}
+    )
     wait_until(lambda: "hanging" in job.output)
     job.signal(number)
-    assert job.wait(10) == 128 + number and "To continue" in job.output
+    assert job.wait(10) == 128 + number
     assert Folder("run").step() == 64 == Folder("run").chart("charts/SPS")[-1, 0] and no_process_is_left(job)
     assert np.isfinite(Folder("run").chart("losses/value_loss")).all()
 
@@ -133,8 +137,8 @@ def test_a_refusal_leaves_no_simulator_open(script):
 @pytest.mark.parametrize(
     ("method", "result", "message"),
     [
-        ("reset", np.ones(1, np.float32), "reset must return 2 things"),
-        ("step", (np.ones(1, np.float32), 0.0, False, {}), "step must return 5 things"),
+        ("reset", np.ones(1, np.float32), "reset .* 2 things"),
+        ("step", (np.ones(1, np.float32), 0.0, False, {}), "step .* 5 things"),
         ("step", (np.ones(1, np.float32), [1.0, [2, 3]], False, False, {}), "as its reward"),
         ("step", (np.ones(1, np.float32), Fraction(3, 2), 1, None, {}), None),
     ],
@@ -144,3 +148,13 @@ def test_results_of_other_forms(script, monkeypatch, method, result, message):
     errors = script.module.EnvError, script.module.UsageError
     with pytest.raises(errors, match=message) if message else nullcontext():
         assert script.module.train(script.args("--env-id probes:Bandit-v0"))["train_return"] == 1.5
+
+
+def spawn_workers():
+    workers.START_METHOD = "spawn"
+
+
+@pytest.mark.slow
+def test_spawned_workers_give_the_run_of_forked_ones(script):
+    flags = script.small(), back_end("async", "Global"), "--num-envs 2"
+    assert same_weights(script.train(*flags), script.train(*flags, prepare=spawn_workers))

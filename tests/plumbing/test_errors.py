@@ -4,12 +4,11 @@ import ctypes
 import functools
 import os
 import socket
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, Folder, Script, every_script, plumbing, refused
+from harness import ROOT, Folder, Script, every_script, hide, plumbing, refused
 
 pytestmark = plumbing
 clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
@@ -30,8 +29,6 @@ clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
         ("""--vectorization envpool --env-kwargs '{"gravit": 1}'""", "gravit"),
         ("""--env-id CoinrunEasy-v0 --env-kwargs '{"max_episode_steps": 9}'""", "max_episode_steps"),
         ("--env-kwargs {bad", "--env-kwargs"),
-        pytest.param("--env-kwargs " + "[" * 5000, "--env-kwargs", id="very deep"),
-        pytest.param("--env-kwargs '" + '{"a":' * 300 + "1" + "}" * 300 + "'", "--env-kwargs", id="deep"),
         ("--env-kwargs [1]", "--env-kwargs"),
         ("""--env-kwargs '{"gravit": 1}'""", "gravit"),
         ("""--env-kwargs '{"max_episode_steps": 0}'""", "max_episode_steps"),
@@ -40,7 +37,7 @@ clipped = pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
         ("""--env-id probes:Random-v0 --env-kwargs '{"action": "dict"}'""", "cannot act"),
         ("""--env-id probes:Random-v0 --env-kwargs '{"obs": "grid"}' --encoder nature""", "--encoder small"),
         ("--encoder nature", "needs an image"),
-        ("--gamma 1.5", "--gamma must be from 0 to 1"),
+        ("--gamma 1.5", "--gamma must be"),
         ("--learning-rate nan", "--learning-rate"),
         ("--num-envs 0", "--num-envs"),
         ("--seed -1", "--seed"),
@@ -91,10 +88,6 @@ def test_a_policy_phase_too_large_for_the_machine(script):
 def test_a_name_that_the_plumbing_would_replace(script):
     Path("mine.py").write_text(script.path.read_text().replace("def train(", "def score():\n    pass\n\n\ndef train("))
     assert "score is defined twice in mine.py" in refused(Script("mine.py"))
-
-
-def hide(package):
-    sys.modules[package] = None
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Evaluation, video and Weights & Biases."""
+"""Evaluation, and Weights & Biases."""
 
 import json
 import os
@@ -7,11 +7,9 @@ import struct
 import subprocess
 import sys
 
-import imageio.v2 as imageio
 import numpy as np
-import psutil
 import pytest
-from harness import Folder, every_script, plumbing, same_weights, wait_until, words
+from harness import Folder, every_script, frames, plumbing, wait_until, words
 
 pytestmark = plumbing
 
@@ -49,48 +47,6 @@ def test_a_live_run_can_be_evaluated_but_not_trained(script):
     script.run("--eval-only --eval-episodes 1 --run-dir run")
     assert "a live run holds run" in script.run("--run-dir run", code=2).output
     assert len(run.json("eval")["returns"]) == 1 and job.process.is_alive()
-
-
-def frames(path):
-    with imageio.get_reader(path) as reader:
-        return np.array([frame for frame in reader])
-
-
-@pytest.mark.slow
-def test_video_does_not_change_what_is_learned(script):
-    flags = script.small(), "--total-timesteps 300 --eval-max-steps 10 --lstm-size 4"
-    plain, filmed = script.train(*flags), script.train(*flags, "--capture-video")
-    videos = sorted((filmed.path / "videos").iterdir())
-    assert same_weights(plain, filmed) and len(videos) == 4 and frames(videos[-1]).std() > 5
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("env", ["ALE/Breakout-v5", "minigrid:MiniGrid-Empty-5x5-v0", "Hopper-v5", "StarpilotEasy-v0"])
-def test_videos_are_in_colour_and_move(script, env):
-    run = script.train(script.small(), "--total-timesteps 1 --hidden-size 8 --env-id", env)
-    script.run("--eval-only --capture-video --eval-max-steps 8 --run-dir", run.path)
-    video = frames(next((run.path / "videos").iterdir())).astype(float)
-    assert len(video) == 8 and video.std(-1).max() > 15 and video.std(0).max() > 15
-
-
-@pytest.mark.slow
-def test_the_atari_video_shows_the_game_that_was_played(script):
-    args, rng = script.module.Args("ALE/SpaceInvaders-v5"), np.random.default_rng(0)
-    colour = dict(grayscale=False, img_height=210, img_width=160, stack_num=1)
-    with script.module.open_envs(args, [7]) as envs, script.module.open_envs(args, [7], **colour) as twin:
-        envs.reset(), twin.reset()
-        rewards = np.array([(envs.step(action)[1], twin.step(action)[1]) for action in rng.integers(6, size=(400, 1))])
-    assert rewards.any() and (rewards[:, 0] == rewards[:, 1]).all()
-
-
-@pytest.mark.slow
-def test_filming_holds_no_frames(script, tmp_path):
-    args, sizes = script.args("--env-id Pendulum-v1"), []
-    with script.module.filming(args, 0, tmp_path / "long.mp4") as envs:
-        for _ in range(190):
-            envs.step(np.zeros((1, 1), np.float32))
-            sizes.append(psutil.Process().memory_info().rss)
-    assert sizes[-1] - sizes[30] < 20e6  # the frames between them come to 120 MB
 
 
 def wandb_records(path):

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import signal
 from functools import partial
 from pathlib import Path
@@ -15,51 +16,41 @@ from onefile_rl.launch import jobs
 
 pytestmark = plumbing
 LARGE = "--hidden-size 512"
-GROUPS = {
-    "v2": ("0::/", {"cpu.max": "200000 100000", "memory.max": "4294967296"}),
-    "v2, a parent's": (
-        "0::/job/step",
-        {"job/cpu.max": "150000 100000", "job/step/cpu.max": "max 100000", "job/memory.max": "4294967296"},
-    ),
-    "v1": (
-        "4:memory:/docker/abc\n1:cpu:/docker/abc",  # inside a container, its own group is mounted as the root
-        {
-            "cpu/cpu.cfs_quota_us": "200000",
-            "cpu/cpu.cfs_period_us": "100000",
-            "memory/memory.limit_in_bytes": "4294967296",
-        },
-    ),
-}
 
 
-def contain(script, monkeypatch, membership, files):
-    """A machine of 64 cores, whose /proc and /sys are in the working directory."""
-    for name, text in (
-        {f"sys/fs/cgroup/{name}": x for name, x in files.items()} | {"proc/self/cgroup": membership}
-    ).items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text + "\n")
+def contain(script, monkeypatch, cpu, memory="max"):
+    """A machine of 64 cores, whose cgroup is in the working directory."""
+    Path("cpu.max").write_text(f"{cpu} 100000\n")
+    Path("memory.max").write_text(f"{memory}\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr(script.module, "container_limit", partial(script.module.container_limit, root=Path()))
-    monkeypatch.setattr(jobs, "CGROUP", Path("sys/fs/cgroup"))
+    monkeypatch.setattr(script.module, "container_limit", partial(script.module.container_limit, cgroup="."))
+    monkeypatch.setattr(jobs, "CGROUP", Path())
 
 
-@pytest.mark.parametrize("name", GROUPS)
-def test_a_container_of_two_cores_and_4_gib(script, monkeypatch, name):
-    contain(script, monkeypatch, *GROUPS[name])
-    assert script.module.thread_share(script.module.Args()) == 2 and ("parent" in name or jobs.count_cores() == 2)
+def test_a_container_of_two_cores_and_4_gib(script, monkeypatch):
+    contain(script, monkeypatch, 200_000, 2**32)
+    assert script.module.thread_share(script.module.Args()) == jobs.count_cores() == 2
     with pytest.raises(script.module.UsageError, match="^5 GiB of buffers do not fit"):
         script.module.train(script.args("--num-envs 40000 --num-steps 1000"))
 
 
 def test_a_container_without_limits(script, monkeypatch):
-    contain(script, monkeypatch, "1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"})
+    contain(script, monkeypatch, "max")
     assert script.module.thread_share(script.module.Args()) == jobs.count_cores() == 64
+
+
+@pytest.mark.parametrize(("quota", "cores"), [(150_000, 2), (-1, 64)])
+def test_the_tools_read_an_older_cgroup_too(script, monkeypatch, quota, cores):
+    contain(script, monkeypatch, "max")
+    Path("cpu").mkdir()
+    Path("cpu/cpu.cfs_quota_us").write_text(f"{quota}\n")
+    Path("cpu/cpu.cfs_period_us").write_text("100000\n")
+    assert jobs.count_cores() == cores
 
 
 @pytest.mark.parametrize(("variable", "flag", "threads"), [("1", "", 1), ("1", "--num-threads 2", 2), ("", "", 3)])
 def test_omp_num_threads(script, monkeypatch, capsys, variable, flag, threads):
-    contain(script, monkeypatch, "0::/", {"cpu.max": "300000 100000"})
+    contain(script, monkeypatch, 300_000)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     script.module.train(script.args(LARGE, "--total-timesteps 1", flag))
     assert f" {threads} thread(s)" in capsys.readouterr().out
@@ -77,11 +68,11 @@ def test_a_killed_run_where_there_is_no_flock(script, number):
     prepare = partial(lose_flock, number)
     job = script.start(script.small(), "--total-timesteps 1e9 --run-dir run", prepare=prepare)
     wait_until(lambda: "folder" in job.output or not job.process.is_alive())
-    lock = Path(script.run("--run-dir run", prepare=prepare, code=2).output.split("remove ")[1].strip())
+    lock = Path(re.search(r"run/\.lock[\w.]*", script.run("--run-dir run", prepare=prepare, code=2).output)[0])
     job.signal(signal.SIGKILL)
     assert job.wait() == -9
     lock.write_text("1\nanother-machine\n")  # there, nobody can tell that its holder has died
-    assert f"remove {lock}" in script.run("--run-dir run", prepare=prepare, code=2).output
+    assert str(lock) in script.run("--run-dir run", prepare=prepare, code=2).output
     lock.unlink()
     script.run("--run-dir run --total-timesteps 96", prepare=prepare)
     assert Folder("run").step() >= 96

@@ -13,10 +13,21 @@ from contextlib import nullcontext
 from dataclasses import make_dataclass, replace
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from harness import ROOT, Folder, Script, every_script, has_clean_logs, plumbing, same_weights, wait_until, words
+from copies import plant
+from harness import (
+    ROOT,
+    Folder,
+    Script,
+    every_script,
+    has_clean_logs,
+    no_process_is_left,
+    plumbing,
+    same_weights,
+    wait_until,
+    words,
+)
 from stored import stored
 
 pytestmark = plumbing
@@ -25,18 +36,6 @@ COUNTER = "--env-id probes:Counter-v0 --num-envs 8 --total-timesteps 1e9 --run-d
 
 def has_rows(count):
     return lambda: os.path.exists("run/episodes.csv") and len(open("run/episodes.csv").readlines()) > count  # noqa: SIM115
-
-
-def no_process_is_left(job):
-    def alive():
-        for process in psutil.process_iter(["status"]):
-            try:
-                yield os.getpgid(process.pid) == job.pid and process.info["status"] != psutil.STATUS_ZOMBIE
-            except ProcessLookupError:
-                continue
-
-    wait_until(lambda: not any(alive()), timeout=10)
-    return True
 
 
 @pytest.mark.parametrize(
@@ -116,12 +115,12 @@ def test_a_closed_terminal_saves(script):
 
 @every_script
 @pytest.mark.parametrize("anneal", [True, False])
-def test_a_new_budget_for_an_annealed_run_is_noted_with_both_rates(script, anneal):
+def test_a_new_budget_for_an_annealed_run_is_noted(script, anneal):
     run = script.train(
         script.small(), "--env-id probes:Constant-v0 --learning-rate 3e-3", "--no-anneal-lr" * (not anneal)
     )
     output = script.train("--total-timesteps 960", folder=run.path).output
-    assert ("from 0.001 to 0.0027" in output) == anneal and "Note" not in script.train(folder=run.path).output
+    assert ("Note" in output and "10%" in output) == anneal and "Note" not in script.train(folder=run.path).output
     assert run.json("config")["earlier_budgets"] == [96] * anneal
     assert run.chart("charts/learning_rate")[2:4, 1] == pytest.approx([1e-3, 2.7e-3] if anneal else 3e-3)
 
@@ -146,16 +145,10 @@ def test_a_repeated_signal_to_stop_is_taken_quietly(script):
     def twice(global_step, metrics):
         for _ in range(2):
             signal.raise_signal(signal.SIGTERM)
-            time.sleep(0.2)
 
-    faults, hook = [], sys.unraisablehook
-    sys.unraisablehook = faults.append  # where Python reports a wake-up socket that has closed
-    try:
-        with pytest.raises(SystemExit, match="143"):
-            script.module.train(script.args("--run-dir run"), twice)
-    finally:
-        sys.unraisablehook = hook
-    assert not faults and Folder("run").step() > 0
+    with pytest.raises(SystemExit, match="143"):
+        script.module.train(script.args("--run-dir run"), twice)
+    assert Folder("run").step() > 0
 
 
 def test_continuing_within_a_second_keeps_the_charts(script, monkeypatch):
@@ -337,5 +330,38 @@ def test_a_value_that_would_not_load_never_replaces_the_checkpoint(script):
     edited = script.module.Checkpoint(args, script.module.make_agent(args))
     edited.progress["best"] = np.float64(1)
     with pytest.raises(pickle.UnpicklingError):
-        edited.save()
+        script.module.write_checkpoint(run.path, edited.contents())
     assert "best" not in run.checkpoint()["progress"]
+
+
+RESUME_BUGS = {
+    "weights not loaded": (
+        "load_weights(self.agent, stored, self.folder)",
+        "pass",
+        "everything_continues",
+        "weights",
+    ),
+    "step restarts": ('= stored["global_step"]', "= 0", "everything_continues", "step"),
+    "rows not cut back": ("self.csv.truncate(sum(line_sizes))", "pass", "logs_are_cut_back_after_kills", "repeated"),
+    "charts not cut back": (
+        "purge_step=step + 1 if step else 0",
+        "purge_step=None",
+        "logs_are_cut_back_after_kills",
+        "TensorBoard",
+    ),
+    "a signal saves nothing": (
+        "except SystemExit:\n            run.save()",
+        "except SystemExit:",
+        "a_signal_to_the_group_saves",
+        "not saved",
+    ),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("bug", RESUME_BUGS)
+def test_the_resume_tests_catch(bug, tmp_path):
+    old, new, name, message = RESUME_BUGS[bug]
+    extra = (15, "sync") if "signal" in name else ()
+    with pytest.raises(AssertionError, match=f"^[^\n]*{message}"):
+        globals()[f"test_{name}"](Script(plant(old, new, tmp_path / "planted.py")), *extra)

@@ -6,7 +6,7 @@ import probes
 import pytest
 import torch
 from gymnasium.wrappers import TransformReward
-from harness import Setup, every_script, plumbing, same_weights
+from harness import Setup, every_script, open_vector, plumbing, same_weights
 
 pytestmark = plumbing
 PAIRS = list(zip(probes.OBSERVATIONS, [*probes.ACTIONS] * 2, strict=False))
@@ -95,8 +95,8 @@ def test_atari_ids(script, env_id, sticky, monkeypatch):
 
     calls, real = [], ale_py.ALEVectorInterface
     monkeypatch.setattr(ale_py, "ALEVectorInterface", lambda **kwargs: calls.append(kwargs) or real(**kwargs))
-    with script.module.open_envs(script.module.Args(env_id), [1]) as envs:
-        frames = [envs.step(np.zeros(1, int))[-1]["episode_frame_number"][0] for _ in range(3)]
+    envs = open_vector(script.module, script.module.Args(env_id), [1])
+    frames = [envs.step(np.zeros(1, int))[-1]["episode_frame_number"][0] for _ in range(3)]
     assert calls[0]["repeat_action_probability"] == sticky and np.diff(frames).tolist() == [4, 4]
 
 
@@ -185,8 +185,8 @@ def register_pong(monkeypatch, **changes):
 )
 def test_atari_registered_again_keeps_its_settings(script, monkeypatch, changes, actions, frames):
     register_pong(monkeypatch, **changes)
-    with script.module.open_envs(script.module.Args("MyPong-v0"), [1]) as envs:
-        results = [envs.step(np.zeros(1, int)) for _ in range(3)]
+    envs = open_vector(script.module, script.module.Args("MyPong-v0"), [1])
+    results = [envs.step(np.zeros(1, int)) for _ in range(3)]
     assert envs.single_action_space.n == actions and [result[3][0] for result in results] == [False, False, True]
     assert set(np.diff([result[4]["episode_frame_number"][0] for result in results])) == {frames}
 

@@ -5,23 +5,22 @@ import shutil
 import sys
 from pathlib import Path
 
-import export
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import test_properties
+from copies import named_copy
 from diaries import assert_same_action, evaluated_episodes
+from drawn import TASK, nested, simple_spaces
+from format_1 import NETWORKS
 from gymnasium import spaces
-from harness import ROOT, Job, Script
+from harness import ROOT, Job, Script, trained
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from stored import stored
-from test_policy import edited, trained
-from test_properties import nested, simple_spaces
-from test_released import NETWORKS
 
 import ppo
+from onefile_rl.policy import export
 
 pytestmark = pytest.mark.slow
 PPO = Script(ROOT / "ppo.py")
@@ -108,13 +107,13 @@ def test_a_released_run(name, capsys):
 @settings(max_examples=int(os.environ.get("EXAMPLES", 25)), suppress_health_check=list(HealthCheck))
 @given(obs=nested(simple_spaces | st.just(spaces.Discrete(5000))), action=nested(simple_spaces), lstm=st.booleans())
 def test_on_drawn_spaces(obs, action, lstm):
-    test_properties.TASK.update(obs=obs, action=action, ends=(0, 4), reward=1, log=os.devnull)
+    TASK.update(obs=obs, action=action, ends=(0, 4), reward=1, log=os.devnull)
     run = trained(PPO, f"--env-id Witness-v0 --vectorization sync --lstm-size {3 * lstm} --total-timesteps 1")
     check_against_evaluation(ppo, run, exported(run))
 
 
 def test_an_edited_copy_is_executed_and_says_so(capsys):
-    edited("ppo.py", "no weight").train(PPO.small(), KINDS["rescaled"][0][0], KINDS["rescaled"][0][1], folder="run")
+    named_copy("ppo.py", "no weight").train(PPO.small(), KINDS["rescaled"][0][0], KINDS["rescaled"][0][1], folder="run")
     check_against_evaluation(export.import_script(Path("ppo.py")), "run", exported("run"))
     assert "Executing run/ppo.py" in capsys.readouterr().out
 
@@ -122,7 +121,7 @@ def test_an_edited_copy_is_executed_and_says_so(capsys):
 def test_a_copy_that_imports_a_neighbour(capsys):
     Path("code").mkdir()
     Path("code/neighbour.py").write_text("")
-    path = edited("code/mine.py", "the loss").path
+    path = named_copy("code/mine.py", "the loss").path
     path.write_text(path.read_text().replace("import itertools\n", "import itertools\nimport neighbour\n", 1))
     assert Job(path, "--run-dir run --total-timesteps 1 --eval-episodes 0".split()).wait() == 0
     exported("run", code=2)

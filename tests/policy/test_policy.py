@@ -4,32 +4,26 @@ import importlib
 import os
 import random
 import shutil
-import tempfile
 from pathlib import Path
 
-import export
 import gymnasium as gym
 import numpy as np
 import pytest
-import test_properties
 import torch
+from copies import named_copy
 from diaries import assert_same_action, evaluated_episodes
+from drawn import TASK, nested, simple_spaces
+from format_1 import each_network, opened
 from gymnasium import spaces
-from harness import ROOT, Script, plumbing
+from harness import ROOT, Script, plumbing, trained
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from probes import as_arrays
 from stored import stored
-from test_properties import nested, simple_spaces
-from test_released import each_network, opened
 
 import ppo
-
-
-def trained(script, *flags):
-    folder = Path(tempfile.mkdtemp(dir="."), "run")
-    script.module.train(script.args("--learning-rate 0.02 --hidden-size 8", *flags, "--run-dir", folder))
-    return folder
+from onefile_rl.policy import export
+from onefile_rl.policy.trained import unpack_space
 
 
 def check_against_evaluation(script, run, greedy=True, **flags):
@@ -52,7 +46,7 @@ def test_it_acts_as_evaluation_did(script, lstm_size):
 @settings(max_examples=int(os.environ.get("EXAMPLES", 15)), suppress_health_check=list(HealthCheck))
 @given(obs=nested(simple_spaces | st.just(spaces.Discrete(5000))), action=nested(simple_spaces), lstm=st.booleans())
 def test_on_drawn_spaces(script, obs, action, lstm):
-    test_properties.TASK.update(obs=obs, action=action, ends=(0, 4), reward=1, log=os.devnull)
+    TASK.update(obs=obs, action=action, ends=(0, 4), reward=1, log=os.devnull)
     run = trained(script, f"--env-id Witness-v0 --vectorization sync --lstm-size {3 * lstm} --total-timesteps 1")
     check_against_evaluation(script, run)
     assert action.contains(as_arrays(script.module.load_policy(run)(obs.sample(), greedy=False)))
@@ -61,16 +55,16 @@ def test_on_drawn_spaces(script, obs, action, lstm):
 @given(space=nested(simple_spaces))
 def test_a_stored_space_is_the_same_space(space):
     torch.save(ppo.pack_space(space), "space")
-    restored = ppo.unpack_space(torch.load("space", weights_only=True))
+    restored = unpack_space(torch.load("space", weights_only=True))
     assert restored == space and list(ppo.leaves(restored)) == list(ppo.leaves(space))
-    for (_, ours), (_, theirs) in zip(ppo.leaves(restored).values(), ppo.leaves(space).values(), strict=True):
+    for ours, theirs in zip(ppo.leaves(restored).values(), ppo.leaves(space).values(), strict=True):
         for name in "low", "high", "bounded_below", "bounded_above", "dtype", "shape":
             assert np.array_equal(getattr(ours, name, 0), getattr(theirs, name, 0))
 
 
 def test_a_dict_keeps_an_order_that_is_not_alphabetical():
     space = spaces.Dict([("z", spaces.Discrete(2)), (1, spaces.Text(3)), ("a", spaces.Discrete(3))])
-    assert list(ppo.unpack_space(ppo.pack_space(space))) == ["z", 1, "a"]
+    assert list(unpack_space(ppo.pack_space(space))) == ["z", 1, "a"]
 
 
 @plumbing
@@ -162,8 +156,8 @@ def test_bad_calls(script):
         "not a finite number": lambda: pendulum([0, np.nan, 0]),
         "needs a discrete action": lambda: pendulum(np.zeros(3), action_mask=[1]),
         "pass action_mask=": lambda: taxi(3),
-        "the policy got 500": lambda: taxi(500, action_mask=np.ones(6)),
-        "the policy got 1.5": lambda: taxi(1.5, action_mask=np.ones(6)),
+        "out of range": lambda: taxi(500, action_mask=np.ones(6)),
+        "gave 1.5": lambda: taxi(1.5, action_mask=np.ones(6)),
         "size 5, but Discrete.6. needs 6": lambda: taxi(3, action_mask=np.ones(5)),
         "no legal action": lambda: taxi(3, action_mask=np.zeros(6)),
     }
@@ -176,48 +170,35 @@ def test_bad_calls(script):
         script.module.load_policy("nowhere")
 
 
-EDITS = {
-    "the loss": ("- args.ent_coef * entropy", "- 2 * args.ent_coef * entropy"),
-    "a layer": ("layers.append(init(", "layers.append(nn.LayerNorm(inputs))\n        layers.append(init("),
-    "no weight": ("}[args.activation]", '}["elu"]'),
-}
-
-
-def edited(name, edit):
-    source, (old, new) = (ROOT / "ppo.py").read_text(), EDITS[edit]
-    assert old in source
-    Path(name).write_text(source.replace(old, new))
-    return Script(name)
-
-
 @pytest.mark.parametrize(("name", "edit"), [("mine", "the loss"), ("ppo", "a layer"), ("ppo", "no weight")])
-def test_an_edited_copys_run_loads_through_that_copy_alone(name, edit, monkeypatch):
-    run = edited(f"{name}.py", edit).train(Script(ROOT / "ppo.py").small(), "--env-id Pendulum-v1", folder="run")
-    with pytest.raises(ppo.UsageError, match=f"the run keeps as run/{name}.py"):
+def test_an_edited_copys_run_loads_quietly_through_that_copy_alone(name, edit, monkeypatch, capsys):
+    run = named_copy(f"{name}.py", edit).train(Script(ROOT / "ppo.py").small(), "--env-id Pendulum-v1", folder="run")
+    if edit == "a layer":
+        with pytest.raises(ppo.UsageError, match=f"{name}.py"):
+            ppo.load_policy("run")
+    else:
         ppo.load_policy("run")
+        assert f"Warning: run/{name}.py" in capsys.readouterr().err
     monkeypatch.syspath_prepend(".")
     shutil.copy(run.path / f"{name}.py", alias := f"copy_{edit.replace(' ', '_')}.py")
     importlib.invalidate_caches()
     check_against_evaluation(Script(alias), run.path, env_kwargs={}, eval_env_kwargs={"max_episode_steps": 3})
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_a_script_that_acts_otherwise_leaves_the_runs_score_alone():
     ours = Script(ROOT / "ppo.py")
-    run = edited("mine.py", "no weight").train(ours.small(), "--env-id Pendulum-v1 --eval-episodes 1", folder="run")
+    run = named_copy("mine.py", "no weight").train(ours.small(), "--env-id Pendulum-v1 --eval-episodes 1", folder="run")
     own = run.json("eval")
-    assert "act otherwise here than in mine.py" in ours.run("--run-dir run --eval-only").output
+    assert "Warning: run/mine.py" in ours.run("--run-dir run --eval-only").output
     assert run.json("eval") == own
-    Path("run/mine.py").unlink()
-    with pytest.raises(ppo.UsageError, match="that trained it, mine.py"):
-        ppo.load_policy("run")
 
 
-@pytest.mark.parametrize(("edit", "kept"), [("no weight", 2), ("the loss", 1)])
-def test_a_run_that_goes_on_after_an_edit_keeps_a_script_that_loads_it(edit, kept):
+def test_a_run_that_goes_on_after_an_edit_keeps_a_script_that_loads_it():
     ours = Script(ROOT / "ppo.py")
     run = ours.train(ours.small(), "--env-id Pendulum-v1", folder="run")
-    edited("ppo.py", edit).run(f"--run-dir run --total-timesteps {2 * run.step()}")
-    assert len(list(run.path.glob("*.py"))) == kept and (run.path / "ppo.py").read_bytes() == ours.path.read_bytes()
+    named_copy("ppo.py", "no weight").run(f"--run-dir run --total-timesteps {2 * run.step()}")
+    assert len(list(run.path.glob("*.py"))) == 2 and (run.path / "ppo.py").read_bytes() == ours.path.read_bytes()
     latest, mine = map(export.import_script, [run.path / run.checkpoint()["progress"]["script"], Path("ppo.py")])
     assert latest.load_policy("run")(np.ones(3)) == mine.load_policy("run")(np.ones(3))
 
@@ -225,14 +206,12 @@ def test_a_run_that_goes_on_after_an_edit_keeps_a_script_that_loads_it(edit, kep
 def test_one_of_the_four_loads_anothers_run_or_names_it():
     ppg = Script(ROOT / "ppg.py")
     check_against_evaluation(Script(ROOT / "ppo.py"), trained(ppg))
-    with pytest.raises(ppo.UsageError, match="differs at value_.*run/ppg.py"):
+    with pytest.raises(ppo.UsageError, match="differs at value_.*ppg.py"):
         ppo.load_policy(trained(ppg, "--lstm-size 4"))
 
 
-def test_a_run_of_a_released_copy_is_converted_as_its_message_says():
+def test_a_run_of_a_renamed_copy_of_the_first_release_loads(capsys):
     shutil.copy(stored(1) / "ppo-box/ppo.py", "mine.py")
     Script("mine.py").train(Script(ROOT / "ppo.py").small(), folder="run")
-    with pytest.raises(ppo.UsageError, match="run/mine.py has no load_policy: .*--run-dir"):
-        ppo.load_policy("run")
-    ppo.train(ppo.Args(run_dir="run"))
     check_against_evaluation(Script(ROOT / "ppo.py"), "run")
+    assert "Warning" not in capsys.readouterr().err

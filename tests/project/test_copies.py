@@ -3,13 +3,12 @@
 import ast
 import itertools
 import re
-import subprocess
-import symtable
-import sys
 import tomllib
 
 import pytest
 from harness import ROOT, SCRIPTS
+
+from onefile_rl.source import defined_names, used_names
 
 INTENDED = {
     "ppo": "",
@@ -58,33 +57,19 @@ def test_shared_definitions_are_identical(first, second):
     assert first != "ppo" or not intended - different, "these no longer differ: take them off the list"
 
 
-def own_names(source):
-    """Those that it defines at the top level, imports aside."""
-    symbols = symtable.symtable(source, "script", "exec").get_symbols()
-    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
-
-
-def used_names(source):
-    def globals_of(table):
-        own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
-        return own.union(*map(globals_of, table.get_children()))
-
-    return globals_of(symtable.symtable(source.replace("from __future__ import annotations", ""), "script", "exec"))
-
-
 def test_the_fence_lists_all_that_the_method_takes_from_below(script):
-    method, plumbing = halves(script.name)
-    listed = set(re.findall(r"\w+", plumbing.partition("\n\n")[0]))
-    assert used_names(method) & own_names(plumbing) <= listed
-    assert own_names(method) & own_names(plumbing) == {"train"}
-    needs = {"Args", "PRESETS", "WRAPPERS", "INFO_KEYS", "check_flags", "Agent", "train"}
-    assert used_names(plumbing) & own_names(method) == needs
+    listed = set(re.findall(r"\w+", halves(script.name)[1].partition("\n\n")[0]))
+    method, plumbing = map(ast.parse, halves(script.name))
+    assert used_names(method) & defined_names(plumbing) - {"Args"} <= listed
+    assert defined_names(method) & defined_names(plumbing) == {"Args", "train"}
+    needs = {"Args", "Data", "PRESETS", "WRAPPERS", "INFO_KEYS", "check_flags", "Agent", "train"}
+    assert used_names(plumbing) & defined_names(method) == needs
 
 
 def test_the_manual_maps_every_definition_of_the_method():
     page = (ROOT / "docs/modifying.md").read_text()
     for section in re.split(r"(?m)^# ---- ", halves("ppo")[0])[1:]:
-        (row,) = re.findall(rf"(?m)^\| {section.split()[0]} \| (.*?) \|", page)
+        (row,) = re.findall(rf"(?m)^\| {section.partition(' --')[0]} \| (.*?) \|", page)
         assert re.findall(r"`(\w+)`", row) == re.findall(r"(?m)^(?:def |class |(?=\w+[: ].*= ))(\w+)", section)
 
 
@@ -92,12 +77,3 @@ def test_inline_metadata_matches_the_project(script):
     block = re.match(r"# /// script\n(.*?)# ///", script.path.read_text(), re.DOTALL)[1]
     inline, project = tomllib.loads(re.sub(r"(?m)^# ", "", block)), tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert inline == {key: project["project"][key] for key in ("requires-python", "dependencies")}
-
-
-@pytest.mark.slow
-def test_a_script_runs_alone_and_importing_it_does_nothing(script, tmp_path):
-    (tmp_path / "alone.py").write_bytes(script.path.read_bytes())
-    check = "import alone, os, sys; assert os.listdir() == ['alone.py']; alone.main();"
-    check += "assert not {'wandb', 'ale_py', 'envpool', 'imageio'} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-EB", "-c", check, *script.small().split()], check=True)
-    assert len(list(tmp_path.glob("runs/CartPole-v1__alone__*/summary.json"))) == 1

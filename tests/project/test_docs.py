@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SCRIPTS, Folder, Job, Script
+from harness import ROOT, SCRIPTS, Folder, Job, Script, open_vector
 
 SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1 --eval-max-steps 5"
 
@@ -89,8 +89,8 @@ def test_from_a_run_to_a_policy():
     assert "Evaluation: return" in script.run(shlex.join(seen[1:])).output
     args, levels = script.module.parse_args(seen[1:3]), []
     for each in args, script.module.for_evaluation(args):
-        with script.module.open_envs(each, list(range(20))) as envs:
-            levels.append(envs.reset()[1]["level_seed"])
+        envs = open_vector(script.module, each, list(range(20)))
+        levels.append(envs.reset()[1]["level_seed"])
     assert levels[0].max() < 200 < levels[1].min()
 
 

@@ -24,18 +24,23 @@ def test_command(command):
 
 
 @pytest.mark.slow
-def test_the_tools_from_a_wheel():
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+def test_the_tools_and_an_extra_once_installed(source):
     def run(*words):
         return subprocess.check_output(words, env=os.environ | {"PYTHONPATH": os.path.abspath("site")}, text=True)
 
     shutil.copytree(ROOT / "onefile_rl", "source/onefile_rl")
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
         shutil.copy(path, "source")
-    run(sys.executable, *"-m pip install --no-index --no-deps --no-build-isolation --target site ./source".split())
+    if source == "git":
+        for command in "init", "add .", "-c user.name=test -c user.email=test@localhost commit -m all":
+            run("git", "-C", "source", *command.split())
+    url = f"git+{Path('source').resolve().as_uri()}" if source == "git" else "./source"
+    run(sys.executable, *"-m pip install --no-index --no-deps --no-build-isolation --target site".split(), url)
     names = {path.name for path in Path("site").iterdir() if path.suffix != ".dist-info"} - {"bin", "__pycache__"}
     assert names == {"onefile_rl", *(path.name for path in ROOT.glob("*.py"))}
 
-    script = "-- ppo --total-timesteps 1 --eval-episodes 0".split()
+    script = "-- ppo --total-timesteps 1 --eval-episodes 1 --eval-interval 1".split()
     run("site/bin/onefile-tune", *"--out tune --trials 1 --reruns 0 --space gamma=0.9,0.99".split(), *script)
     run("site/bin/onefile-sweep", *"--out sweep --flags-from tune/best.json".split(), *script)
     assert Folder("sweep/seed=1").json("config")["command"][1] == os.path.abspath("site/ppo.py")

@@ -12,10 +12,11 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -30,6 +31,8 @@ plumbing, every_script = pytest.mark.scripts("ppo"), pytest.mark.scripts(*SCRIPT
 # Forking from a process that has already imported torch saves seconds on every launch.
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["harness", "probes", "torch._dynamo", "torch.utils.tensorboard", "tyro", "pytest"])
+
+CLEANUP = ExitStack()  # closed after each test
 
 
 def words(flags):
@@ -186,15 +189,20 @@ def has_clean_logs(folder):
     return True
 
 
+def open_vector(module, args, seeds):
+    """A script's Gymnasium vector environment, which is closed after the test."""
+    return module.open_vector(args, seeds, CLEANUP)
+
+
 class Setup:
     """A script's agent and environments, for tests that call its functions."""
 
     def __init__(self, script, *flags):
         self.module, self.args = script.module, script.args(*flags)
         self.agent = self.module.make_agent(self.args)
-        vector = self.module.make_envs(self.args, list(range(self.args.num_envs)), self.args.env_kwargs)
-        self.envs, self.state = self.module.Envs(vector, self.args, torch.device("cpu")), None
-        self.envs.reset()
+        vector = open_vector(self.module, self.args, list(range(self.args.num_envs)))
+        self.envs = self.module.start_envs(vector, self.args, torch.device("cpu"))
+        self.state = None
 
     def collect(self):
         extra = [self.module.Stragglers(self.args)] if hasattr(self.module, "Stragglers") else []
@@ -209,14 +217,13 @@ class Setup:
         rollout = rollout or self.collect()
         return self.module.make_batch(rollout, self.rewards(rollout), self.args)
 
-    def update(self, optimizer):
-        """Train on a new rollout."""
-        rewards = self.rewards(rollout := self.collect())
-        return self.update_on(optimizer, self.module.make_batch(rollout, rewards, self.args), rollout, rewards)
-
-    def update_on(self, optimizer, batch, rollout=None, rewards=None):
-        sources = [rollout, rewards] if hasattr(self.args, "recompute_adv") else []
-        return self.module.update(self.agent, optimizer, batch, *sources, self.args)
+    def update(self, optimizer, rollout=None):
+        """Train on this rollout, or on a new one. Returns the batch and the losses."""
+        rollout = rollout or self.collect()
+        if hasattr(self.args, "recompute_adv"):
+            return self.module.update(self.agent, optimizer, rollout, self.rewards(rollout), self.args)
+        batch = self.batch(rollout)
+        return batch, self.module.update(self.agent, optimizer, batch, self.args)
 
     def perturb(self, scale=0.1):
         """Move the weights, so that ratios differ from 1 and no gradient is zero by symmetry."""
@@ -227,3 +234,32 @@ class Setup:
     def outputs(self, batch):
         policy, features, _ = self.agent(batch)
         return policy, self.agent.values(features, batch["obs"])["value"]
+
+
+def no_process_is_left(job):
+    def alive():
+        for process in psutil.process_iter(["status"]):
+            try:
+                yield os.getpgid(process.pid) == job.pid and process.info["status"] != psutil.STATUS_ZOMBIE
+            except ProcessLookupError:
+                continue
+
+    wait_until(lambda: not any(alive()), timeout=10)
+    return True
+
+
+def trained(script, *flags):
+    folder = Path(tempfile.mkdtemp(dir="."), "run")
+    script.module.train(script.args("--learning-rate 0.02 --hidden-size 8", *flags, "--run-dir", folder))
+    return folder
+
+
+def frames(path):
+    import imageio.v2 as imageio  # mjlab's tests run without it
+
+    with imageio.get_reader(path) as reader:
+        return np.array([frame for frame in reader])
+
+
+def hide(package):
+    sys.modules[package] = None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import torch
 from harness import ROOT, Script, Setup, words
@@ -21,6 +22,12 @@ def own_share(*flags):
     batch = ppo.tree_map(lambda x: x.chunk(WORLD_SIZE, 1)[RANK][:steps], setup.batch())
     setup.perturb(0.02)
     return setup.agent, batch, setup.args
+
+
+def update_on(agent, optimizer, batch, args):
+    with mock.patch.object(multi, "make_batch", return_value=batch):
+        _, losses = multi.update(agent, optimizer, None, None, args)
+    return losses
 
 
 def assert_equal_on_all_ranks(agent):
@@ -50,7 +57,7 @@ def check_a_kl_stop_on_one_rank_stops_all():
     agent, batch, args = own_share("--target-kl 0.1 --update-epochs 5 --learning-rate 1e-6")
     batch["log_prob"].add_(2.0 * (RANK == 1))
     optimizer = torch.optim.Adam(agent.parameters(), 1e-6)
-    multi.update(agent, optimizer, batch, None, None, args)
+    update_on(agent, optimizer, batch, args)
     assert optimizer.state_dict()["state"][0]["step"] == 2
     assert_equal_on_all_ranks(agent)
 
@@ -58,7 +65,7 @@ def check_a_kl_stop_on_one_rank_stops_all():
 def check_a_rank_too_short_to_fill_every_minibatch():
     agent, batch, args = own_share("--num-minibatches 16", {"obs": "nested"})
     assert RANK > 0 or batch["valid"].numel() < 16
-    losses = multi.update(agent, torch.optim.Adam(agent.parameters()), batch, None, None, args)
+    losses = update_on(agent, torch.optim.Adam(agent.parameters()), batch, args)
     assert all(map(math.isfinite, losses.values())) and ranks.gather(losses) == [losses] * WORLD_SIZE
     assert_equal_on_all_ranks(agent)
 

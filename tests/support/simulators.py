@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -124,3 +125,7 @@ class AsTensors(gym.vector.VectorWrapper):
 gym.register("Scripted-v0", vector_entry_point=Scripted)
 gym.register("SameStep-v0", vector_entry_point=same_step)
 gym.register("Tensors-v0", vector_entry_point=lambda **kwargs: AsTensors(same_step(**kwargs)))
+
+
+def diary(path="diary"):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

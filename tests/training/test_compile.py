@@ -8,10 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from copies import PATCHES, edited, patched
 from harness import ROOT, Folder, Script, Setup, plumbing
-from test_ranks import SMALL, succeed, torchrun
-from test_recipes import PATCHES, edited, patched
+from launchers import SMALL, succeed, torchrun
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from onefile_rl.training.compiling import Compiled
+from onefile_rl.training.lstm_operator import register_lstm
+from onefile_rl.training.traced_adam import TracedAdam
 
 pytestmark = pytest.mark.slow
 PPO = Script(ROOT / "ppo.py")
@@ -154,7 +158,7 @@ def test_an_edit_is_captured_or_runs_as_it_is_with_one_notice(edit):
 
 @pytest.mark.exhaustive
 def test_a_number_that_needs_a_graph_for_each_value_is_given_up():
-    script = edited(("optimizer, batch, args)\n  ", "optimizer, batch, replace(args, clip_coef=remaining / 50))\n  "))
+    script = edited(("with_scheduled_gamma(args, remaining))", "replace(args, clip_coef=remaining / 50))"))
     graphs = compare(script, "--total-timesteps 400", prepare=trace_only, uncaptured=("gradient_step",))
     assert graphs.count("gradient_step") == 8
 
@@ -164,21 +168,6 @@ def test_it_is_refused_without_a_compiler(script):
     command, environment = [sys.executable, script.path, "--compile"], os.environ | {"CXX": "/no/such/compiler"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 2 and "install g++" in result.stderr and not os.listdir()
-
-
-@pytest.mark.parametrize(("flags", "count"), [("--total-timesteps 1e9", 1), ("--total-timesteps 3000", 0)])
-def test_a_long_eager_run_suggests_it_once(flags, count, monkeypatch, capsys):
-    def stop(run, rollout, metrics):
-        real(run, rollout, metrics)
-        if run.progress["iteration"] == 20:
-            raise KeyboardInterrupt
-
-    real = PPO.module.Run.record
-    monkeypatch.setattr(PPO.module.Run, "record", stop)
-    monkeypatch.setattr(PPO.module, "SUGGEST_AFTER", 0.02)
-    with pytest.raises(KeyboardInterrupt):
-        PPO.module.train(PPO.args(flags))
-    assert capsys.readouterr().out.count("--compile can") == count
 
 
 @pytest.mark.scripts("ppo")
@@ -197,9 +186,9 @@ def test_the_graphs_are_fit_for_cuda_graphs(script):
     module, agent = setup.module, setup.agent
     batch = module.tree_map(lambda x: x.to("meta"), setup.batch())
     optimizer = torch.optim.Adam(agent.to("meta").parameters())
-    stand_in, step = module.TracedAdam(optimizer), module.tree_map(lambda x: x[0], batch)
+    stand_in, step = TracedAdam(optimizer), module.tree_map(lambda x: x[0], batch)
     act, learn = (torch.compile(f, fullgraph=True, backend=inspect) for f in (module.act, module.gradient_step))
-    module.register_lstm()
+    register_lstm(module)
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         for optimizer.param_groups[0]["lr"] in 1e-3, 2e-3, 3e-3:
             act(agent, step)
@@ -225,8 +214,13 @@ def fail_without_cuda_graphs():
     torch._inductor.config.triton.cudagraph_or_error = True
 
 
+def take_the_way_in_for_a_gpu():
+    trace_only()
+    Compiled.run_on_cpu = Compiled.run_on_gpu
+
+
 @pytest.mark.scripts("ppg")
 def test_the_way_in_for_a_gpu_keeps_results_and_gradients(script):
-    source = script.path.read_text().replace('.type == "cuda"', '.type == "cpu"')
-    Path("my_ppg.py").write_text(source.replace(AGENT, f"{AGENT}    agent.actor[0].requires_grad_(False)\n"))
-    assert "backpropagate" in compare(Script("my_ppg.py"), "--n-aux-grad-accum 2", prepare=trace_only)
+    source = script.path.read_text().replace(AGENT, f"{AGENT}    agent.actor[0].requires_grad_(False)\n")
+    Path("my_ppg.py").write_text(source)
+    assert "backpropagate" in compare(Script("my_ppg.py"), "--n-aux-grad-accum 2", prepare=take_the_way_in_for_a_gpu)

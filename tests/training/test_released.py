@@ -9,18 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, Folder, Script
-from store_format_1 import RUNS
+from format_1 import NETWORKS, each_network, opened
+from harness import ROOT, Folder, Script, open_vector
 from stored import stored
-
-NETWORKS = sorted(RUNS)
-each_network = pytest.mark.parametrize("name", NETWORKS)
-
-
-def opened(name):
-    """A copy of the run, today's version of its script, and the answers."""
-    run = Folder(shutil.copytree(stored(1) / name, "run"))
-    return run, Script(ROOT / run.checkpoint()["progress"]["script"]), np.load(run.path / "answers.npz")
 
 
 @torch.no_grad()
@@ -28,9 +19,9 @@ def check_answers(module, args, answers):
     agent = module.make_agent(args)
     module.Checkpoint(args, agent)
     kwargs = args.env_kwargs | {"observations": answers["observations"].item()}
-    vector = module.make_envs(replace(args, env_id="probes:Playback-v0"), [1], kwargs)
-    envs, state, values, entropies = module.Envs(vector, args, torch.device("cpu")), agent.initial_state(1), [], []
-    envs.reset()
+    vector = open_vector(module, replace(args, env_id="probes:Playback-v0", env_kwargs=kwargs), [1])
+    envs = module.start_envs(vector, args, torch.device("cpu"))
+    state, values, entropies = agent.initial_state(1), [], []
     while len(values) < 12:
         policy, features, state = agent(step := envs.observe() | {"state": state})
         if envs.step(policy.mode)["valid"]:
