@@ -752,9 +752,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "--help" in words or "-h" in words:
         show_help()
     typed = tuple(word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
-    args: Any = tyro.cli(Args, args=words)
-    args._given = typed
     with caller_undisturbed():
+        args: Any = tyro.cli(Args, args=words)
+        args._given = typed
         args = tyro.cli(Args, args=words, default=default_args(args))
     args._given = (*typed, *FLAG_TYPES.keys() - {"gamma", "final_gamma"})  # a program may yet fix gamma
     return args

@@ -142,7 +142,7 @@ def test_args_by_position_keep_the_released_order(script):
 
 @every_script
 def test_help_lists_every_flag_once_in_groups_with_the_extras_last(script):
-    output = script.run("--help").output
+    output = script.run("--help").output.replace("--v-value INT, ", "")  # an alias
     groups = [re.findall(r"(?m)^\W*--([a-z0-9-]+)", text) for text in output.split("╭")]
     groups = [group for group in groups if group]
     flags = vars(script.module.Args()).keys() - {"old_spaces", "_given"}
