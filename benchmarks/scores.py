@@ -37,27 +37,28 @@ TABLES = {
     "ppo": {
         "cartpole": f"{FIVE} -- ppo.py",
         "acrobot": f"{THREE} -- ppo.py --env-id Acrobot-v1 --total-timesteps 5e5",
-        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5",
-        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
+        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5 --stagger",
+        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5"
+        " --action-momentum 0.95 --stagger",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
     "mujoco": {
-        "preset": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile",
+        "preset": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --stagger",
         "0.1.0": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --exp-name 0.1.0 {FIRST_PRESET}",
     },
     "ablation": {
-        name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --exp-name {name} {flags}"
+        name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --stagger --exp-name {name} {flags}"
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
     "atari": {"breakout": "-- ppo.py --env-id BreakoutNoFrameskip-v4 --total-timesteps 1e6"},
     "ppg": {
         "cartpole": f"{THREE} --grid arch=dual,detach -- ppg.py",
-        "pendulum": f"{THREE} -- ppg.py --env-id Pendulum-v1 --total-timesteps 3e5",
+        "pendulum": f"{THREE} -- ppg.py --env-id Pendulum-v1 --total-timesteps 3e5 --stagger",
     },
     "a2c": {
         "classic": f"{THREE} --grid env-id=CartPole-v1,Acrobot-v1 -- a2c_gae.py",
-        "pendulum": f"{FRESH_FOR_A2C} -- a2c_gae.py --env-id Pendulum-v1",
+        "pendulum": f"{FRESH_FOR_A2C} -- a2c_gae.py --env-id Pendulum-v1 --stagger",
         "doorkey": f"{THREE} -- a2c_gae.py --env-id minigrid:MiniGrid-DoorKey-5x5-v0 --total-timesteps 1.5e5",
         "memory": f"{THREE} --grid lstm-size=0,64 -- a2c_gae.py --env-id tests.support.probes:BlindCartPole-v0",
     },

@@ -57,8 +57,8 @@ def test_atari_rows_are_whole_games_at_the_raw_score(script):
     flags = "--env-id SpaceInvadersNoFrameskip-v4 --num-envs 2 --num-steps 1000 --encoder mlp --hidden-size 1"
     setup = Setup(script, flags)
     rollout, episodes = setup.collect(), setup.envs.take_episodes()
-    assert len(episodes.env) == (~rollout["valid"]).sum() >= 2 and rollout["terminated"].sum() >= 3 * len(episodes.env)
-    assert ((episodes.score % 5 == 0) & (episodes.score > 0) & (episodes.length > 200)).all()
+    assert len(episodes) == (~rollout["valid"]).sum() >= 2 and rollout["terminated"].sum() >= 3 * len(episodes)
+    assert ((episodes["score"] % 5 == 0) & (episodes["score"] > 0) & (episodes["length"] > 200)).all()
     assert setup.rewards(rollout).max() == 1
 
 
