@@ -252,7 +252,7 @@ class Memory(nn.Module):
         return hidden, {"hidden": hidden, "cell": cell}
 
     def replay(self, xs: Tensor, starts: Tensor, state: Data) -> Tensor:
-        if self.has_stock_step and isinstance(self.cell, nn.LSTMCell):  # then this is the loop below, ten times faster
+        if self.has_stock_step and type(self.cell) is nn.LSTMCell:  # then this is the loop below, ten times faster
             return replay_lstm(self.cell, xs, starts, state["hidden"], state["cell"])
         outputs = []
         for x, start in zip(xs, starts, strict=True):
@@ -441,14 +441,16 @@ def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
     """The values [T, N] to bootstrap from, which are mostly the next row's. After a termination, GAE ignores them."""
     next_values = tree_map(lambda x: x[1:], values)
-    cut = (rollout["truncated"] & rollout["start"][1:]).nonzero(as_tuple=True)  # time limits whose final obs has no row
-    if not len(cut[0]):
+    lacks_row = rollout["truncated"] & rollout["start"][1:]  # a time limit, after which the environment reset at once
+    if not lacks_row.any():
         return next_values
-    memory = tree_map(lambda x: x[1:], {"last_action": rollout["last_action"], "state": rollout["state"]})
-    final = tree_map(lambda x: x[cut], rollout["next"] | memory)
-    final["start"] = torch.zeros_like(cut[0], dtype=torch.bool)
-    _, features, _ = agent(final)
-    return {name: next_values[name].index_put(cut, x) for name, x in agent.values(features, final["obs"]).items()}
+    where = lacks_row.nonzero(as_tuple=True)
+    carried = tree_map(lambda x: x[1:], {"last_action": rollout["last_action"], "state": rollout["state"]})
+    final_step = tree_map(lambda x: x[where], rollout["next"] | carried)
+    final_step["start"] = torch.zeros_like(where[0], dtype=torch.bool)
+    _, features, _ = agent(final_step)
+    final_values = agent.values(features, final_step["obs"])
+    return tree_map(lambda x, final: x.index_put(where, final), next_values, final_values)
 
 
 def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
@@ -682,7 +684,8 @@ def join_ranks(args: Args) -> Args:
     gpus = torch.cuda.device_count() if args.cuda and torch.cuda.is_available() else 0
     backend, has_gpu = args.backend or ("nccl" if gpus else "gloo"), ranks.gather(gpus > 0)
     with ranks.together():
-        odd = [name for name in first if name not in ("num_threads", "_given") and first[name] != vars(args).get(name)]
+        shared = first.keys() - {"num_threads", "_given", "_is_parsed"}
+        odd = sorted(name for name in shared if first[name] != vars(args).get(name))
         if odd and ranks.rank > 0:
             raise UsageError(f"ranks 0 and {ranks.rank} differ in --{odd[0].replace('_', '-')}: give the same flags")
         if any(has_gpu) and not all(has_gpu):
@@ -737,6 +740,8 @@ class Stragglers:
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
+#
+# The plumbing wraps `train`, so that its `args` come with the preset, or the stored run's flags, filled in.
 
 
 def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
@@ -799,6 +804,8 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
 #           compiled(function)             the function itself or, under --compile, its graph
 #           check_signals, SIGNALS         a safe place to save and exit, if a signal has come
 #           ranks                          the processes that share the run; all statistics cover them all
+
+METHOD_NAMES = dict(globals())
 
 # ruff: noqa: E402, F811
 import copy
@@ -926,16 +933,17 @@ class NotesGivenFlags(type):
     """Records the flags that a program passes to `Args`, so that even one given at its default beats the preset."""
 
     def __call__(cls: Any, *values: Any, **flags: Any) -> Any:
-        order = [each.name for each in fields(cls)]
-        by_position = order
+        declared = by_position = [each.name for each in fields(cls)]
         if len(values) > 16:  # the later flags once stood in another order
-            by_position = extra("training.formats.positions", "Args with over 16 values by position")(order, values)
+            by_position = extra("training.formats.positions", "Args with over 16 values by position")(declared, values)
         flags = dict(zip(by_position[: len(values)], values, strict=True), **flags)
         args = super().__call__(**flags)
         given = list(flags)
-        if "_given" in flags:  # a copy by dataclasses.replace, which passes its changes and then the rest in order
-            first_unchanged = next(i for i in range(len(given)) if given[i:] == sorted(given[i:], key=order.index))
-            given = [*flags["_given"], *given[:first_unchanged]]
+        if "_given" in flags:  # dataclasses.replace passes its changes, and then all other fields in declared order
+            unchanged = [given.pop()]
+            while given and declared.index(given[-1]) < declared.index(unchanged[-1]):
+                unchanged.append(given.pop())
+            given += flags["_given"]
         args._given = tuple(given)
         return args
 
@@ -946,10 +954,11 @@ DeclaredArgs = Args
 @dataclass
 class Args(DeclaredArgs, metaclass=NotesGivenFlags):  # type: ignore[no-redef]
     old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
-    _given: Hidden[Any] = field(default=(), repr=False, compare=False)  # the flags that no preset may fill
+    _given: Hidden[Any] = field(default=(), repr=False, compare=False)  # the names of the flags that the user chose
+    _is_parsed: Hidden[bool] = field(default=False, repr=False, compare=False)  # then the others have their defaults
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name != "_given":  # the first time, it is only being initialised
+        if name in vars(self) and name[0] != "_":  # the first time, it is only being initialised
             self._given += (name,)
         super().__setattr__(name, value)
 
@@ -967,16 +976,18 @@ def nested_types(hint: Any) -> list[Any]:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Read the flags. Their defaults come from the run being continued, or else from the preset."""
+    """Read the flags twice, as their defaults depend on them: those are the continued run's, or else the preset's."""
     words = sys.argv[1:] if argv is None else argv
     if "--help" in words or "-h" in words:
         show_help()
-    typed = tuple(word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
+    typed = re.findall(r"(?m)^--(?:no[-_])?([\w-]+)", "\n".join(words))
+    given = tuple(name.replace("-", "_") for name in typed)
     with caller_undisturbed():
         args: Any = tyro.cli(Args, args=words)
-        args._given = typed
+        args._given = given
         args = tyro.cli(Args, args=words, default=default_args(args))
-    args._given = (*typed, *FLAG_TYPES.keys() - {"gamma", "final_gamma"})  # a program may yet fix gamma
+    args._given = given
+    args._is_parsed = True
     return args
 
 
@@ -996,13 +1007,14 @@ def show_help() -> None:
 
 def resolve(args: Any) -> Args:
     """The Args that the same flags would give on the command line."""
-    flags = {name: as_declared(name, value) for name, value in vars(args).items() if name in args.__dataclass_fields__}
-    defaults = default_args(replace(args, **flags))
-    unset = [name for name, stock in stored_flags(Args()).items() if plain(flags[name]) == stock]
-    if "gamma" in args._given:  # it overrides even a --final-gamma that `parse_args` has taken from the preset
-        unset.append("final_gamma")
-    flags |= {name: value for name, value in vars(defaults).items() if name in unset and name not in args._given}
-    flags.update(preset=flags["preset"] or defaults.preset, old_spaces=vars(defaults)["old_spaces"])
+    flags = {each.name: as_declared(each.name, getattr(args, each.name)) for each in fields(args)}
+    defaults: Any = default_args(replace(args, **flags))
+    flags.update(preset=flags["preset"] or defaults.preset, old_spaces=defaults.old_spaces)
+    for name, stock in stored_flags(Args()).items():
+        is_open = not args._is_parsed and plain(flags[name]) == stock
+        is_dropped = name == "final_gamma" and "gamma" in args._given  # a program may give gamma after parsing
+        if (is_open or is_dropped) and name not in args._given:
+            flags[name] = getattr(defaults, name)
     return replace(args, **flags)
 
 
@@ -1215,7 +1227,7 @@ class Residual(nn.Module):
 
 def is_stock_step(step: Callable) -> bool:
     """Whether `Memory.step` is unedited, and so does what `replay_lstm` does."""
-    return checksum(inspect.getsource(step)) == 3201086586
+    return checksum(inspect.getsource(step)) == 3201086586  # that of the text in ppo.py
 
 
 def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> Tensor:
@@ -1223,21 +1235,23 @@ def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, c
 
     So a filler step goes before each start. In it, one extra input with a huge negative weight shuts every gate.
     """
-    weights = [lstm.weight_ih, lstm.weight_hh, lstm.bias_ih, lstm.bias_hh]
+    others = [lstm.weight_hh, lstm.bias_ih, lstm.bias_hh]
     if torch.compiler.is_compiling():  # --compile has made this function an operator
-        return torch.ops.onefile_rl.lstm(starts, [xs, hidden, cell, *weights])
+        return torch.ops.onefile_rl.lstm(starts, [xs, hidden, cell, lstm.weight_ih, *others])
     steps, num_envs, size = xs.shape
-    real_rows = (torch.arange(steps, device=xs.device).unsqueeze(-1) + starts.cumsum(0)).unsqueeze(-1)
-    length = int(real_rows.max()) + 1 if xs.is_cpu else 2 * steps  # to count the starts, a GPU would have to wait
+    fillers_so_far = starts.cumsum(0)
+    new_rows = (torch.arange(steps, device=xs.device).unsqueeze(-1) + fillers_so_far).unsqueeze(-1)  # [T, N, 1]
+    length = int(new_rows.max()) + 1 if xs.is_cpu else 2 * steps  # to count the starts, a GPU would have to wait
     fillers = nn.functional.pad(xs.new_zeros(length, num_envs, size), (0, 1), value=1.0)
-    sequence = fillers.scatter(0, real_rows.expand(-1, -1, size + 1), nn.functional.pad(xs, (0, 1)))
-    weights[0] = nn.functional.pad(weights[0], (0, 1), value=-1e6)
-    block = torch.cat([x.flatten() for x in weights]).split([x.numel() for x in weights])  # as cuDNN wants them
-    weights = [piece.view_as(x) for piece, x in zip(block, weights, strict=True)]
+    sequence = fillers.scatter(0, new_rows.expand(-1, -1, size + 1), nn.functional.pad(xs, (0, 1)))
+
+    weights = [nn.functional.pad(lstm.weight_ih, (0, 1), value=-1e6), *others]
+    block = torch.cat([x.flatten() for x in weights])  # cuDNN wants them side by side in memory
+    views = [piece.view_as(x) for piece, x in zip(block.split([x.numel() for x in weights]), weights, strict=True)]
     state = hidden[None].contiguous(), cell[None].contiguous()
     options: Any = dict(has_biases=True, num_layers=1, dropout=0.0, train=True, bidirectional=False, batch_first=False)
-    outputs, _, _ = torch.lstm(sequence, state, weights, **options)
-    return outputs.gather(0, real_rows.expand(-1, -1, hidden.shape[-1]))
+    outputs, _, _ = torch.lstm(sequence, state, views, **options)
+    return outputs.gather(0, new_rows.expand(-1, -1, hidden.shape[-1]))
 
 
 class Statistics(nn.Module):
@@ -1399,9 +1413,7 @@ class Part:
         return x
 
     def misfit(self, what: str) -> EnvError:
-        return EnvError(
-            f"{self.env_id} gave {what} as its observation ({self.key}), whose space is {self.space!s:.200}"
-        )
+        return EnvError(f"{self.env_id} gave {what} as its observation ({self.key}), in the space {self.space!s:.200}")
 
     def encode(self, x: np.ndarray) -> np.ndarray:
         """This part of a batch, as it is stored. It is a copy, as environments may refill their arrays."""
@@ -1422,12 +1434,14 @@ def image_axes(space: Box, args: Args) -> tuple[int, ...]:
     """The axes of an image's height and width; none if the Box is no image."""
     if len(space.shape) == 3:
         return (1, 2) if space.shape[0] < space.shape[2] else (0, 1)  # the shorter end holds the channels
-    sides = [min(pair) for pair in itertools.pairwise(space.shape)]  # of a grey picture, or a stack of frames
-    if max(sides, default=0) < 32 or args.encoder == "mlp":
+    # A grey picture, or a stack of frames, has two neighbouring axes that are long, and the bounds of pixels.
+    shorter_sides = [min(pair) for pair in itertools.pairwise(space.shape)]
+    if max(shorter_sides, default=0) < 32 or args.encoder == "mlp":
         return ()
-    is_table = space.low.min() < -1 or space.high.max() > 255
-    height = sides.index(max(sides))
-    return () if is_table and args.encoder == "auto" else (height, height + 1)
+    if args.encoder == "auto" and (space.low.min() < -1 or space.high.max() > 255):
+        return ()
+    axis = shorter_sides.index(max(shorter_sides))
+    return axis, axis + 1
 
 
 class Actions:
@@ -1545,11 +1559,15 @@ def comes_as_batch(args: Args) -> bool:
 
 def env_spaces(args: Args) -> tuple[Space, Space]:
     """The observation and action spaces. A bad argument or a missing package shows up here."""
-    limit = args.env_kwargs.get("max_episode_steps", 1) if isinstance(args.env_kwargs, dict) else 0
+    if not isinstance(args.env_kwargs, dict):
+        raise UsageError("""--env-kwargs must be a JSON object, such as '{"size": 5}'""")
+    limit = args.env_kwargs.get("max_episode_steps", 1)
     if not isinstance(limit, int) or limit < 1:
-        raise UsageError("--env-kwargs must be a JSON object, and its max_episode_steps a whole number above 0")
-    failures = ImportError, gym.error.Error, EnvError, *([TypeError] if args.env_kwargs else [])
-    remedy = "check it and its --env-kwargs. The extras '.[mujoco]', '.[box2d]' and '.[envpool]' install those three"
+        raise UsageError(f"max_episode_steps must be a whole number above 0, not {limit}")
+    failures: tuple = ImportError, gym.error.Error, EnvError
+    if args.env_kwargs:  # otherwise a TypeError is a bug, which needs its traceback
+        failures += (TypeError,)
+    remedy = "check --env-kwargs, and install what it needs, such as the extra '.[mujoco]', '.[box2d]' or '.[envpool]'"
     with refusing(failures, f"cannot open {args.env_id}", remedy), ExitStack() as cleanup:
         vector = open_vector(args, [0], cleanup)
         return vector.single_observation_space, vector.single_action_space
@@ -1754,9 +1772,9 @@ class Envs:
         self.read(obs, info)
         self.last_action = action
         self.count(reward, terminated | truncated)
-        self.start = self.has_ended
+        valid = ~self.has_ended
+        self.start = self.has_ended  # if this step only reset, the new observation starts an episode
         self.has_ended = terminated | truncated
-        valid = ~self.start
 
         if self.args.episodic_life:
             lives = info_numbers(info, "lives", self.num_envs)
@@ -1843,10 +1861,8 @@ def say(message: str) -> None:
 
 def make_agent(args: Args) -> Agent:
     """Check the flags, seed the process, and build `Agent` on its device."""
-    names = re.findall(r"(?m)^(?:def|class) (\w+)", SCRIPT.read_text("utf-8"))
-    for name in names:
-        if names.count(name) > 1 and name != "Args":  # the plumbing's would silently replace yours
-            raise UsageError(f"{name} is defined twice in {SCRIPT.name}: give yours another name")
+    for name in REPLACED_NAMES - {"Args"}:
+        raise UsageError(f"{name} is defined twice in {SCRIPT.name}: give yours another name")
     check_ranges(args)
     check_flags(args)
     extra_features(args)  # to refuse at once what needs a package that is missing
@@ -1954,7 +1970,7 @@ def caller_undisturbed() -> Iterator[None]:
 
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
-SIGNALS: list[int] = []  # those received; they are acted on between steps, where the state is whole
+SIGNALS: list[int] = []  # those received; they are acted on between environment or gradient steps
 
 
 def check_signals() -> None:
@@ -1973,7 +1989,8 @@ def catch_signals(cleanup: ExitStack) -> None:
     cleanup.callback(SIGNALS.clear)
     for number in STOP_SIGNALS:
         if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-            cleanup.callback(signal.signal, number, signal.signal(number, note))
+            earlier_handler = signal.signal(number, note)
+            cleanup.callback(signal.signal, number, earlier_handler)
 
 
 def exit_if_env_hangs() -> None:
@@ -1994,6 +2011,7 @@ def exit_if_env_hangs() -> None:
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
 FORMAT = 2  # of checkpoint.pt
+# The `method_of` each script in each release.
 RELEASED_METHODS = {1883230693, 1078782355, 316892240, 2678249605, 503102691, 1764220002, 1943853497, 100175055}
 
 
@@ -2012,11 +2030,12 @@ class Checkpoint:
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{run_id}")
         if stored := share_checkpoint(args.run_dir):
             self.restore(stored)
-        elif args.eval_only or args.init_from is not None:
-            source = args.run_dir if args.eval_only else args.init_from
-            if not (stored := share_checkpoint(source)):
-                raise UsageError(f"no checkpoint.pt in {source}: give the folder of a run as --run-dir or --init-from")
-            load_weights(agent, stored, source)
+        elif args.eval_only:
+            raise UsageError(f"no checkpoint.pt in {self.folder}: --eval-only needs the folder of a run as --run-dir")
+        elif args.init_from is not None:
+            if not (stored := share_checkpoint(args.init_from)):
+                raise UsageError(f"no checkpoint.pt in {args.init_from}: --init-from needs the folder of a run")
+            load_weights(agent, stored, args.init_from)
 
     def restore(self, stored: Data) -> None:
         self.global_step = stored["global_step"]
@@ -2036,7 +2055,8 @@ class Checkpoint:
     def note_budget(self) -> None:
         """A run whose schedule gets a new budget midway is not the run that had it from the start."""
         earlier = self.earlier_args.total_timesteps
-        budget = max(self.args.total_timesteps, min(self.global_step, earlier))  # never below what has been spent
+        spent = min(self.global_step, earlier)  # the last iteration may have gone over
+        budget = max(self.args.total_timesteps, spent)
         self.args = replace(self.args, total_timesteps=budget)
         has_schedule = self.args.anneal_lr or getattr(self.args, "final_gamma", None) is not None
         if has_schedule and self.global_step and budget != earlier:
@@ -2068,7 +2088,7 @@ class Checkpoint:
 
 
 def stored_flags(args: Args) -> Data:
-    names = [each.name for each in fields(args) if each.name not in ("eval_only", "_given")]
+    names = [each.name for each in fields(args) if each.name not in ("eval_only", "_given", "_is_parsed")]
     return {name: plain(getattr(args, name)) for name in names}
 
 
@@ -2100,6 +2120,10 @@ def checksum(text: str) -> int:
 def method_of(script: Path) -> int:
     """A checksum of all above the fence."""
     return checksum(script.read_text("utf-8-sig", "replace").partition("\n# ==== Plumbing")[0])
+
+
+def network_of(script: Path) -> bytes:
+    return script.read_bytes().partition(b"\n# ---- Network")[2].partition(b"\n# ---- Rollout")[0]
 
 
 def is_foreign(script: Path) -> bool:
@@ -2225,7 +2249,8 @@ def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with refusing(filelock.Timeout, f"a live run holds {folder}", "stop it or, if none is alive, remove that file"):
             cleanup.enter_context(lock(folder))
-        if read_checkpoint(folder).get("progress", progress)["seconds"] != progress["seconds"]:
+        latest = read_checkpoint(folder)
+        if latest and latest["progress"]["seconds"] != progress["seconds"]:  # it has trained since we read it
             raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
         write_checkpoint(folder, checkpoint.contents())
     if not (folder / progress["script"]).exists():
@@ -2327,7 +2352,8 @@ class Run:
         self.progress["iteration"] += 1
         self.progress["seconds"] += time.perf_counter() - self.began_at
         self.progress["episodes"] += len(episodes)
-        self.progress["recent_returns"] = (self.progress["recent_returns"] + episodes["score"][-100:].tolist())[-100:]
+        returns = self.progress["recent_returns"] + episodes["score"][-100:].tolist()
+        self.progress["recent_returns"] = returns[-100:]
         if self.logs:
             self.logs.add(numbers)
             self.logs.add_rollout(episodes, histograms, rollout["valid"])
@@ -2397,6 +2423,7 @@ class Logs:
         step = self.charted_at = checkpoint.global_step
         self.printed_at = time.monotonic()
         self.pending: dict[str, list[float]] = defaultdict(list)  # the next chart point will be their means
+        self.histograms: Data = {}  # those of the latest rollout
         self.csv = cleanup.enter_context((checkpoint.folder / "episodes.csv").open("a+b"))
         self.cut_back_csv(checkpoint.progress["episodes"])
 
@@ -2426,13 +2453,11 @@ class Logs:
         step = self.checkpoint.global_step
         seconds = self.checkpoint.progress["seconds"]
         rows = episodes[["step", "score", "length"]].tolist()
-        self.csv.write("".join(itertools.starmap(f"{{}},{{}},{{}},{seconds:.3f}\n".format, rows)).encode())
+        self.csv.write("".join([f"{end},{score},{length},{seconds:.3f}\n" for end, score, length in rows]).encode())
         for tag, values in episode_metrics(episodes).items():
             self.pending[tag] += values
         self.pending["charts/SPS"] = [step / seconds]
-        if step - self.charted_at >= self.args.log_interval and valid.any():
-            for tag, x in histograms.items():
-                self.board.add_histogram(tag, x[valid], step, bins=20)  # few, as event files grow
+        self.histograms = {tag: (x, valid) for tag, x in histograms.items()}
 
     def chart(self) -> None:
         step = self.charted_at = self.checkpoint.global_step
@@ -2441,6 +2466,10 @@ class Logs:
         self.csv.flush()
         for tag, value in point.items():
             self.board.add_scalar(tag, value, step)
+        for tag, (x, valid) in self.histograms.items():
+            if valid.any():
+                self.board.add_histogram(tag, x[valid], step, bins=20)  # few, as event files grow
+        self.histograms = {}
         if self.wandb and point:
             self.wandb.log(point | {"global_step": step})
         if not self.bar.disable:
@@ -2516,7 +2545,7 @@ def evaluate(checkpoint: Checkpoint) -> Data:
     script = checkpoint.folder / checkpoint.progress["script"]
     if is_foreign(script):
         say(f"Warning: {script} trained this run, and its method differs from ours: the weights may act otherwise here")
-        is_own_test = False
+        is_own_test &= vars(args)["old_spaces"] or network_of(script) == network_of(SCRIPT)
     if args.capture_video:
         say(f"Video: {extra('training.video.film', '--capture-video')(checkpoint, is_own_test)}")
     if not args.eval_episodes:
@@ -2539,17 +2568,16 @@ def play(agent: Agent, args: Args, opener: Callable = open_vector) -> Data:
     """Play --eval-episodes episodes, in rounds of one for each environment, so that short ones are not favoured."""
     args = for_evaluation(args)
     agent = copy.deepcopy(agent).eval()
-    seeds = seed_stream(args, "evaluation", 1 + count_side_by_side(args))
-    del seeds[1]  # that one is for the agent's noise
+    first, _, *others = seed_stream(args, "evaluation", 1 + count_side_by_side(args))  # the second seeds the agent
     with ExitStack() as cleanup:
         cleanup.callback(set_generators, get_generators())  # training goes on as if this had never happened
         seed_generators(args, "evaluation", index=1)
-        vector = opener(args, seeds, cleanup)
+        vector = opener(args, [first, *others], cleanup)
         count = math.ceil(args.eval_episodes / vector.num_envs)
         rounds = [play_one_each(agent, start_envs(vector, args, device_of(agent)), args) for _ in range(count)]
     episodes, is_capped = (np.concatenate(arrays) for arrays in zip(*rounds, strict=True))
     reports_all = env_family(args) == "simulator" and vector.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP
-    if not reports_all:
+    if not reports_all:  # a simulator plays thousands at no extra cost
         episodes = episodes[: args.eval_episodes]
         is_capped = is_capped[: args.eval_episodes]
     result = dict(returns=episodes["score"].tolist(), lengths=episodes["length"].tolist(), capped=int(is_capped.sum()))
@@ -2620,15 +2648,11 @@ def for_callers(method: Callable[..., Data]) -> Any:
             args = resolve(args)
             with ranks.together():
                 if env_family(args) == "simulator":  # some start only once in a process
-                    cleanup.enter_context(
-                        extra("envs.simulators.keeping", f"the batched simulator {args.env_id}")(args)
-                    )
+                    keeping = extra("envs.simulators.keeping", f"the batched simulator {args.env_id}")
+                    cleanup.enter_context(keeping(args))
             return method(args, callback)
 
     return wrapped
-
-
-train = for_callers(train)
 
 
 def main() -> None:
@@ -2641,6 +2665,9 @@ def main() -> None:
         ranks.gather(None)  # wait for the message: a launcher ends all ranks when the first one exits
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
+
+REPLACED_NAMES = {name for name, x in METHOD_NAMES.items() if globals()[name] is not x}
+train = for_callers(train)
 
 if __name__ == "__main__":
     main()

@@ -73,6 +73,7 @@ class MaskedEnvs(EnvsWrapper):
         self.layout = MaskLayout(script, envs.actions, envs.args.env_id, getattr(envs, "env_device", CPU), may_wait)
         self.is_stuck: Any = False
         self.read_mask()
+        self.check()
 
     def observe(self) -> Data:
         return self.envs.observe() | {"legal": self.legal}

@@ -1,5 +1,7 @@
 """Actions of several parts, and action masks."""
 
+from functools import partial
+
 import gymnasium as gym
 import masked_envs
 import numpy as np
@@ -12,6 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import factors, log_prob_and_entropy, option_counts
 from torch.distributions import kl_divergence
+
+from onefile_rl.envs.mask_layout import MaskLayout
+from onefile_rl.envs.masks import find_mask
 
 MASKED = "--env-id masked_envs:Masked-v0 --mask-actions"
 BATCH = "--env-id masked_envs:MaskedBatch-v0 --mask-actions"
@@ -102,6 +107,10 @@ def test_replay_sees_the_masks_that_acting_saw(script):
     torch.testing.assert_close(setup.agent(batch)[0].log_prob(batch["action"]), batch["log_prob"])
 
 
+def layout(module, space):
+    return MaskLayout(module, module.Actions(space, module.Args()), "a test")
+
+
 @plumbing
 @pytest.mark.parametrize(
     ("space", "mask", "legal"),
@@ -115,7 +124,7 @@ def test_replay_sees_the_masks_that_acting_saw(script):
     ],
 )
 def test_a_mask_reaches_the_part_that_it_names(script, space, mask, legal):
-    masks = script.module.Masks(script.module.Actions(space, script.module.Args()))
+    masks = layout(script.module, space)
     assert [np.flatnonzero(row).tolist() for row in masks.join(mask)] == [
         [i for i, bit in enumerate(word) if bit == "1"] for word in legal.split()
     ]
@@ -123,10 +132,10 @@ def test_a_mask_reaches_the_part_that_it_names(script, space, mask, legal):
 
 @plumbing
 def test_a_batch_may_be_a_list_of_rows_or_of_parts(script):
-    masks = script.module.Masks(script.module.Actions(spaces.MultiDiscrete([3, 3]), script.module.Args()))
+    masks = layout(script.module, spaces.MultiDiscrete([3, 3]))
     legal = np.eye(3, dtype=bool)[[[0, 1], [2, 0]]]
-    assert (masks.join(list(legal.reshape(2, 6)), (2,)) == legal).all()
-    assert (masks.join([legal[:, 0], legal[:, 1]], (2,)) == legal).all()
+    assert (masks.join(list(legal.reshape(2, 6)), (2,)).numpy() == legal).all()
+    assert (masks.join([legal[:, 0], legal[:, 1]], (2,)).numpy() == legal).all()
 
 
 @plumbing
@@ -141,9 +150,9 @@ def test_the_observation_s_mask_comes_first_and_then_the_info_s(script):
         def action_masks(self):
             return "method"
 
-    env, find = gym.Wrapper(Offers(masked_envs.Masked())), script.module.find_mask
+    env, find = gym.Wrapper(Offers(masked_envs.Masked())), partial(find_mask, script.module, script.args())
     obs, info = {"action_mask": "obs"}, {"action_mask": "info"}
-    assert [find(env, *places)() for places in [(obs, info), ({}, info), ({}, {})]] == ["obs", "info", "method"]
+    assert [find(env, *places) for places in [(obs, info), ({}, info), ({}, {})]] == ["obs", "info", "method"]
 
 
 @plumbing

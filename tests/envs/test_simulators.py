@@ -246,8 +246,9 @@ def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
     vars(vector).update({key: x.to(meta) for key, x in vars(vector).items() if isinstance(x, torch.Tensor)})
     vector.device, vector.generator = meta, None
     agent, envs = setup.agent.to(meta), script.module.start_envs(vector, setup.args, meta)
-    policy, _, _ = agent(envs.observe() | {"state": agent.initial_state(4)})
-    outcome = envs.step(policy.sample()) | envs.observe()
+    with torch.inference_mode():
+        policy, _, _ = agent(envs.observe() | {"state": agent.initial_state(4)})
+        outcome = envs.step(policy.sample()) | envs.observe()
     assert all(x.is_meta for x in script.module.leaves(outcome).values())
 
 

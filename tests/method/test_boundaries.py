@@ -100,7 +100,7 @@ def test_a_lost_life_terminates_without_a_reset(script):
     lives = rollout["terminated"][:end, 0].nonzero().flatten()
     assert len(lives) == 5 and rollout["valid"][:end, 0].all()
     assert not rollout["start"][1 : end + 1, 0].any()
-    assert end in setup.envs.take_episodes().length
+    assert end in setup.envs.take_episodes()["length"]
 
 
 def test_rewards_are_scaled_by_the_spread_of_discounted_returns(script):
@@ -193,8 +193,15 @@ def test_scaling_keeps_the_ratio_of_rewards_and_their_size_moderate(script, seed
     assert 1 < scaled.abs().max() < 10.001
 
 
-@plumbing
-def test_an_edited_memory_step_is_what_replay_does(script):
-    mine = edited(("return hidden, {", "return 2 * hidden, {"))
+SUBCLASS = "class Cell(nn.LSTMCell):\n    def forward(self, x, state): return super().forward(2 * x, state)\n"
+MEMORIES = {
+    "step": [("return hidden, {", "return 2 * hidden, {")],
+    "cell": [("class Memory(", f"{SUBCLASS}class Memory("), ("init(nn.LSTMCell(", "init(Cell(")],
+}
+
+
+@pytest.mark.parametrize("edit", MEMORIES)
+def test_an_edited_memory_replays_as_it_acts(edit):
+    mine = edited(*MEMORIES[edit])
     run = mine.train(mine.small(), "--lstm-size 8 --num-minibatches 1 --update-epochs 1 --learning-rate 0.03")
     assert np.abs(run.chart("losses/old_approx_kl")[:, 1]).max() < 1e-6

@@ -145,6 +145,6 @@ def test_help_lists_every_flag_once_in_groups_with_the_extras_last(script):
     output = script.run("--help").output.replace("--v-value INT, ", "")  # an alias
     groups = [re.findall(r"(?m)^\W*--([a-z0-9-]+)", text) for text in output.split("╭")]
     groups = [group for group in groups if group]
-    flags = vars(script.module.Args()).keys() - {"old_spaces", "_given"}
+    flags = vars(script.module.Args()).keys() - {"old_spaces", "_given", "_is_parsed"}
     assert sorted(sum(groups, [])) == sorted(name.replace("_", "-") for name in flags)
     assert len(groups) > 5 and "env-id" in groups[0] and "compile" in groups[-1]

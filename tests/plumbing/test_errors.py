@@ -85,8 +85,9 @@ def test_a_policy_phase_too_large_for_the_machine(script):
     assert "lower --n-iteration" in refused(script, "--n-iteration 1000000000")
 
 
-def test_a_name_that_the_plumbing_would_replace(script):
-    Path("mine.py").write_text(script.path.read_text().replace("def train(", "def score():\n    pass\n\n\ndef train("))
+@pytest.mark.parametrize("definition", ["def score(): pass", "score = 1", "from math import sin as score"])
+def test_a_name_that_the_plumbing_would_replace(script, definition):
+    Path("mine.py").write_text(script.path.read_text().replace("def train(", f"{definition}\ndef train("))
     assert "score is defined twice in mine.py" in refused(Script("mine.py"))
 
 

@@ -74,7 +74,7 @@ def test_only_free_flags_may_change(script):
         capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile
         backend dist_timeout n_aux_grad_accum log_info eval_interval eval_env_kwargs eval_seed""".split()
     args = script.module.Args()
-    for name in vars(args).keys() - {"_given", "eval_only"}:
+    for name in vars(args).keys() - {"_given", "_is_parsed", "eval_only"}:
         stored = {"args": {name: "another"}, "progress": {"script": "none.py"}}
         with nullcontext() if name in free else pytest.raises(script.module.UsageError, match="another experiment"):
             script.module.check_same_experiment(args, stored)

@@ -186,12 +186,12 @@ def test_an_edited_copys_run_loads_quietly_through_that_copy_alone(name, edit, m
     assert "Warning" not in capsys.readouterr().err
 
 
-def test_a_script_that_acts_otherwise_leaves_the_runs_score_alone():
+@pytest.mark.parametrize(("edit", "episodes"), [("no weight", 1), ("the loss", 2)])
+def test_a_script_that_may_act_otherwise_leaves_the_runs_score_alone(edit, episodes):
     ours = Script(ROOT / "ppo.py")
-    run = named_copy("mine.py", "no weight").train(ours.small(), "--env-id Pendulum-v1 --eval-episodes 1", folder="run")
-    own = run.json("eval")
-    assert "Warning: run/mine.py" in ours.run("--run-dir run --eval-only").output
-    assert run.json("eval") == own
+    run = named_copy("mine.py", edit).train(ours.small(), "--eval-episodes 1", folder="run")
+    assert "Warning: run/mine.py" in ours.run("--run-dir run --eval-only --eval-episodes 2").output
+    assert len(run.json("eval")["returns"]) == episodes
 
 
 def test_a_run_that_goes_on_after_an_edit_keeps_a_script_that_loads_it():

@@ -138,10 +138,11 @@ def test_an_episode_at_the_cap_has_not_succeeded(script):
     assert "success_rate" not in script.train(script.small(), "--eval-episodes 2").json("eval")
 
 
-def test_a_hundred_cartpoles_take_as_many_calls_as_the_longest(script, monkeypatch):
-    args, calls, decide = script.args(), [], script.module.TrainedPolicy.decide
-    monkeypatch.setattr(script.module.TrainedPolicy, "decide", lambda *x: calls.append(1) or decide(*x))
-    result = script.module.play(script.module.make_agent(args), args, 100)
+def test_a_hundred_cartpoles_take_as_many_calls_as_the_longest(script):
+    args, calls = script.args("--eval-episodes 100"), []
+    agent = script.module.make_agent(args)
+    agent.register_forward_hook(lambda *_: calls.append(1))
+    result = script.module.play(agent, args)
     assert len(calls) == max(result["lengths"]) and len(result["lengths"]) == 100
 
 
@@ -149,7 +150,7 @@ def test_a_hundred_cartpoles_take_as_many_calls_as_the_longest(script, monkeypat
     ("flags", "message"),
     [
         ("--eval-interval 10", "raise --eval-episodes"),
-        ("""--eval-env-kwargs '{"typo": 1}'""", "with --eval-env-kwargs, diaries:Levels-v0 refuses"),
+        ("""--eval-env-kwargs '{"typo": 1}'""", "with --eval-env-kwargs"),
         ("""--eval-env-kwargs '{"size": 2}'""", "must keep the spaces"),
         ("--eval-env-kwargs [1]", "--eval-env-kwargs"),
         ("--eval-seed -1", "--eval-seed must be"),
