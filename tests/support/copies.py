@@ -68,5 +68,5 @@ EDITS = {
 def named_copy(name, edit):
     source, (old, new) = (ROOT / "ppo.py").read_text(), EDITS[edit]
     assert old in source
-    Path(name).write_text(source.replace(old, new))
+    Path(name).write_text(source.replace(old, new, 1))
     return Script(name)
