@@ -23,6 +23,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -31,12 +32,15 @@ import torch
 import tyro
 from torch import Tensor, nn
 
+if "__file__" not in globals():
+    raise SystemExit("Each run keeps a copy of its script: save this one as a file, and import it or %run it")
+
 Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictionary
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
 #
-# A flag is one line, whose comment is its help. A number must be 0 or more, a `Count` 1 or more, and a `Fraction`
-# from 0 to 1. Only a `Free` flag may change when a run continues: any other would make it another experiment.
+# A flag is one line, whose comment is its help. An `Amount` or a `Whole` number is 0 or more, a `Count` 1 or more,
+# and a `Fraction` from 0 to 1. Only a `Free` flag may change when a run continues: any other makes another experiment.
 
 
 @dataclass
@@ -48,34 +52,34 @@ class Args:
     env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
     preset: Literal["discrete", "continuous", "atari", "procgen", "robot"] | None = None  # None: by environment
     vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # async needs the package
-    seed: int = 1  # the root of every random stream
+    seed: Whole = 1  # the root of every random stream
     total_timesteps: Free[Steps] = 200_000  # transitions to train on, over all environments
 
     # -- Algorithm
     num_envs: Count = 16  # environments stepped together
     num_steps: Count = 128  # steps per environment in a rollout
-    learning_rate: float = 1e-3  # Adam's step size
+    learning_rate: Amount = 1e-3  # Adam's step size
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: Fraction = 0.99  # discount; if you give it, a preset's --final-gamma is dropped
     gae_lambda: Fraction = 0.95  # 0 gives one-step TD advantages, 1 gives n-step returns
     num_minibatches: Count = 4  # gradient steps per epoch, each on the trajectories of some environments
     e_policy: Count = 4  # passes over each rollout for the policy
-    e_value: Annotated[int, tyro.conf.arg(aliases=["--v-value"])] = 4  # and for the value
-    clip_coef: float = 0.2  # how far the probability ratio may usefully move from 1
+    e_value: Annotated[Whole, tyro.conf.arg(aliases=["--v-value"])] = 4  # and for the value
+    clip_coef: Amount = 0.2  # how far the probability ratio may usefully move from 1
     clip_vloss: bool = False  # clip the value's movement by --clip-coef too
-    target_kl: float | None = None  # end an update after an epoch whose mean KL is above this
+    target_kl: Amount | None = None  # end an update after an epoch whose mean KL is above this
     norm_adv: bool = True  # standardise the advantages of each rollout
-    ent_coef: float = 0.005  # weight of the entropy bonus
-    vf_coef: float = 1.0  # weight of the value loss in the policy phase
-    max_grad_norm: float = 0.0  # clip the gradient to this norm; 0 turns clipping off
+    ent_coef: Amount = 0.005  # weight of the entropy bonus
+    vf_coef: Amount = 1.0  # weight of the value loss in the policy phase
+    max_grad_norm: Amount = 0.0  # clip the gradient to this norm; 0 turns clipping off
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
     final_gamma: Fraction | None = None  # move --gamma linearly to this over the run; None keeps it fixed
-    adaptive_kl: float | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
+    adaptive_kl: Amount | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
 
     # -- Auxiliary phase
     n_iteration: Count = 4  # rollouts in a policy phase
-    e_auxiliary: int = 6  # passes over those rollouts in the auxiliary phase
-    beta_clone: float = 1.0  # weight of the KL penalty that holds the policy still
+    e_auxiliary: Whole = 6  # passes over those rollouts in the auxiliary phase
+    beta_clone: Amount = 1.0  # weight of the KL penalty that holds the policy still
     num_aux_rollouts: Count = 4  # trajectories in an auxiliary minibatch
     n_aux_grad_accum: Free[Count] = 1  # split each auxiliary minibatch this many ways: the same step in less memory
 
@@ -87,7 +91,7 @@ class Args:
     mlp_layers: tuple[Count, ...] = ()  # the widths of the actor's and the critic's layers; none: two of --hidden-size
     activation: Literal["tanh", "relu", "elu"] = "tanh"  # in those layers
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
-    lstm_size: int = 0  # 0 means no memory
+    lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
     init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
@@ -102,17 +106,17 @@ class Args:
     exp_name: str = Path(__file__).stem  # part of the default folder's name
     run_dir: Free[str | None] = None  # continues the run found there; None: a new folder under runs/
     init_from: str | None = None  # start from the weights in this run folder
-    checkpoint_interval: Free[float] = 60.0  # seconds between checkpoints; 0 means every iteration
+    checkpoint_interval: Free[Amount] = 60.0  # seconds between checkpoints; 0 means every iteration
     log_interval: Free[Interval] = 1000  # least steps between chart points, which average over the gap
     track: Free[bool] = False  # log to Weights & Biases too
     wandb_project_name: Free[str] = "onefile-rl"  # the W&B project
     wandb_entity: Free[str | None] = None  # the W&B team
 
     # -- Evaluation
-    eval_episodes: Free[int] = 10  # episodes in the final evaluation; 0 skips it
+    eval_episodes: Free[Whole] = 10  # episodes in the final evaluation; 0 skips it
     eval_greedy: Free[bool] = False  # evaluate the likeliest action instead of a sampled one
     eval_max_steps: Free[Steps] = 27_000  # cap on an evaluation episode
-    eval_seed: Free[int | None] = None  # of evaluation's episodes and noise; None: --seed
+    eval_seed: Free[Whole | None] = None  # of evaluation's episodes and noise; None: --seed
     eval_only: bool = False  # evaluate --run-dir without training
 
     # -- Machine
@@ -483,8 +487,21 @@ def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data
 @torch.no_grad()
 def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
     """The rollout with the values of the agent as it is now. Its features, if given, save a forward pass."""
-    values = agent.values(agent(rollout)[1] if features is None else features, rollout["obs"])
+    if features is None:
+        _, features, _ = agent(rollout)
+        if rollout["state"] and (rollout["truncated"] & rollout["start"][1:]).any():  # then `look_ahead` reads it
+            rollout = rollout | {"state": replayed_states(agent, rollout)}
+    values = agent.values(features, rollout["obs"])
     return rollout | values | {"next_values": look_ahead(agent, rollout, values)}
+
+
+def replayed_states(agent: Agent, rollout: Data) -> Data:
+    """The memory [T + 1, N, ...] that the agent, as it is now, would have had."""
+    states = [tree_map(itemgetter(0), rollout["state"])]
+    for t in range(len(rollout["reward"])):
+        _, _, state = agent(tree_map(itemgetter(t), rollout) | {"state": states[-1]})
+        states.append(state)
+    return stack(states)
 
 
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
@@ -518,14 +535,17 @@ class RewardScaler(nn.Module):
         self.statistics = Statistics(1)
 
     def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
-        running_sum, sums = self.running_sum, []
-        for reward, decay in zip(rewards, self.gamma * ~rollout["start"][:-1], strict=True):
-            running_sum = reward.addcmul(decay, running_sum)  # reward + decay * running_sum
-            sums.append(running_sum)
-        self.running_sum = running_sum
-        self.statistics.observe(torch.stack(sums)[rollout["valid"]])
+        valid, statistics = rollout["valid"], self.statistics
+        usual_size = torch.max(statistics.peak / 10, rewards.abs().median())
+        tamed = tame(rewards.reshape(-1, 1), torch.max(statistics.deviation, usual_size), "reward").view_as(rewards)
+        sums = []
+        for reward, decay in zip(tamed, self.gamma * ~rollout["start"][:-1], strict=True):
+            self.running_sum = reward.addcmul(decay, self.running_sum)  # reward + decay * running_sum
+            sums.append(self.running_sum)
+        statistics.observe(torch.stack(sums)[valid])
         # A rare reward is many deviations large. Clipping would make all such rewards equal, so widen the scale.
-        return rewards / torch.max(self.statistics.std, self.statistics.peak / 10)
+        *_, largest_reward = moments(rewards[valid].unsqueeze(-1)).float()
+        return rewards / torch.max(statistics.std, torch.max(statistics.peak, largest_reward) / 10)
 
 
 # ---- Algorithm -------------------------------------------------------------------------------------------------------
@@ -791,15 +811,16 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
 # up to date. Each call of `extra` is a place where a flag or an unusual environment needs the package `onefile_rl`.
 # The method may use the imports below, and these names:
 #
-# Flags     Count, Fraction, Range, Free   see Args; also Json, Hidden, and Steps and Interval, which accept 1e6
+# Flags     Amount, Whole, Count, Fraction see Args; also Range, Free, Json, Hidden, and Steps and Interval (1e6)
 #           UsageError, EnvError           a mistake in the flags, or by the environment: one message, no traceback
 # Data      tree_map, select, stack        on dictionaries of tensors: f of each, index_select of each, and stacking
 #           mean_losses, value_metrics     what to chart of the gradient steps, and of the critic
+#           moments                        each column's count, mean, variance and largest size
 # Layers    init, clip_grad_norm           orthogonal weights and zero biases; torch's clip_grad_norm_
 #           Encoder, Residual, Actions     observations as vectors; IMPALA's block; the layout of an action
 #           replay_lstm, is_stock_step     an LSTM over a whole sequence in one call, and whether Memory may use it
 #           Statistics, Normalizer         running statistics; a layer that standardises by them, which only
-#           update_normalizers             this call moves
+#           update_normalizers, tame       this call moves; the limit on what a glitch can do to them
 # Set-up    make_agent, take_gpu           check the flags, seed the process and build Agent; choose a GPU
 #           Checkpoint, evaluate           what is saved and restored; what --eval-only does
 #           check_room                     refuses to start if the rollouts would not fit in memory
@@ -813,6 +834,7 @@ METHOD_NAMES = dict(globals())
 # ruff: noqa: E402, F811
 import copy
 import ctypes
+import errno
 import importlib.metadata
 import importlib.util
 import inspect
@@ -925,10 +947,13 @@ def read_with(parse: Callable[[str], Any], kind: type, shown_as: str) -> Any:
 Kind = TypeVar("Kind")
 Free = Annotated[Kind, "free"]
 Hidden = Annotated[Kind, tyro.conf.Suppress]
+Whole = Annotated[int, Range(0)]
 Count = Annotated[int, Range(1)]
+Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
-Interval = Annotated[int, read_with(lambda text: int(float(text) // 1), int, "STEPS")]
-Steps = Annotated[Interval, Range(1)]
+Scientific = Annotated[int, read_with(lambda text: int(float(text) // 1), int, "STEPS")]
+Interval = Annotated[Scientific, Range(0)]
+Steps = Annotated[Scientific, Range(1)]
 Json = Annotated[dict[str, Any], read_with(json.loads, dict, "JSON")]
 
 
@@ -967,6 +992,7 @@ class Args(DeclaredArgs, metaclass=NotesGivenFlags):  # type: ignore[no-redef]
 
 
 FLAG_TYPES = get_type_hints(Args, globals(), include_extras=True)
+GIVEN: list[str] = []  # the flags that the user gave to this run, as opposed to those that the method sets
 
 
 def as_flag(name: str) -> str:
@@ -1018,6 +1044,9 @@ def resolve(args: Any) -> Args:
         is_dropped = name == "final_gamma" and "gamma" in args._given  # a program may give gamma after parsing
         if (is_open or is_dropped) and name not in args._given:
             flags[name] = getattr(defaults, name)
+    default_flags = stored_flags(defaults)
+    changed = {name for name in default_flags if plain(flags[name]) != default_flags[name]}
+    GIVEN[:] = stored_flags(args).keys() & {*args._given, *changed}
     return replace(args, **flags)
 
 
@@ -1077,7 +1106,8 @@ def choose_preset(args: Args) -> str:
 
 def check_ranges(args: Args) -> None:
     for name, value in vars(args).items():
-        allowed = next((each for each in nested_types(FLAG_TYPES.get(name)) if isinstance(each, Range)), Range())
+        ranges = [each for each in nested_types(FLAG_TYPES.get(name)) if isinstance(each, Range)]
+        allowed = ranges[0] if ranges else Range(-math.inf)
         for x in value if isinstance(value, tuple) else [value]:
             if isinstance(x, int | float) and not (math.isfinite(x) and allowed.low <= x <= allowed.high):
                 raise UsageError(f"{as_flag(name)} must be finite and from {allowed.low} to {allowed.high}, not {x}")
@@ -1265,6 +1295,11 @@ class Statistics(nn.Module):
         self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size, dtype=dtype))
         self.std = nn.Buffer(torch.ones(size, dtype=dtype))
+        self.is_inherited = False  # by --init-from, and not yet compared with this task
+
+    @property
+    def deviation(self) -> Tensor:
+        return self.moments[2].sqrt().to(self.std.dtype)
 
     @property
     def peak(self) -> Tensor:
@@ -1272,10 +1307,35 @@ class Statistics(nn.Module):
 
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
-        self.moments[:] = merge_moments(self.moments, moments(x.reshape(-1, len(self.mean))))
+        new = moments(x.reshape(-1, len(self.mean)))
+        if self.is_inherited and new[3].any():
+            self.is_inherited = False
+            if not 1 / 30 < new[3].max() / self.peak.max() < 30:
+                say("Note: the rewards are on another scale than in --init-from's run, so their scaling starts anew.")
+                self.moments.zero_()
+        self.moments[:] = merge_moments(self.moments, new)
         _, mean, variance, _ = self.moments
         self.mean[:] = mean
         self.std[:] = torch.where(variance == 0, 1, variance.sqrt())
+
+
+def tame(rows: Tensor, deviation: Tensor, name: str) -> Tensor:
+    """For statistics to learn from: the rows, with no value more than 20 deviations outside their middle half.
+
+    So one glitch moves the statistics little, and a size that keeps coming moves them a step each time.
+    """
+    if not rows.is_floating_point() or not len(rows):
+        return rows
+    sample = rows[torch.linspace(0, len(rows) - 1, min(len(rows), 255)).long()].sort(0).values
+    low, high = sample[len(sample) // 4], sample[-1 - len(sample) // 4]
+    spread = torch.max(deviation, high - low)
+    spread = spread.where(spread > 0, math.inf)  # while nothing has varied, there is nothing to judge by
+    tamed = rows.clamp(low - 20 * spread, high + 20 * spread)
+    for row, column in ((rows - tamed).abs() > 1000 * spread).nonzero()[:1].tolist():
+        what = f"{name}[{column}]" if len(spread) > 1 else name
+        problem = f"{what} was {rows[row, column]:.3g}, where {low[column]:.3g} to {high[column]:.3g} is usual"
+        warn_once(f"{problem}. If that is a glitch, mend it; the scaling gives it little weight", topic=name)
+    return tamed
 
 
 def moments(rows: Tensor) -> Tensor:
@@ -1318,9 +1378,19 @@ def update_normalizers(agent: Agent, batch: Data) -> None:
             normalizer = getattr(part, "normalizer", part)
             if normalizer in waiting and key in batch["obs"]:
                 waiting.remove(normalizer)
-                normalizer.observe(batch["obs"][key][batch["valid"]])
+                rows = batch["obs"][key][batch["valid"]].flatten(0, -2)
+                normalizer.observe(tame(rows, normalizer.deviation, key))
     if waiting:
         extra("training.normalizers.update", "a Normalizer outside an Encoder")(waiting, agent, batch)
+
+
+def rounding_warnings(agent: Agent) -> Iterator[str]:
+    for name, module in agent.named_modules():
+        if isinstance(module, Normalizer) and "parts." in name:
+            is_tiny = (module.deviation > 0) & (module.deviation < 5e-7 * module.mean.abs().clamp(min=1))
+            for index in is_tiny.nonzero()[:1, 0].tolist():
+                feature = f"{name.partition('parts.')[2]}[{index}]"
+                yield f"{feature} varies as little as rounding does, which --norm-obs magnifies: drop it if it is noise"
 
 
 # ---- Spaces ----------------------------------------------------------------------------------------------------------
@@ -1862,6 +1932,17 @@ def say(message: str) -> None:
             sys.stdout.flush()
 
 
+WARNED: set[str] = set()
+
+
+def warn_once(message: str, topic: str = "") -> None:
+    """Once in a run. A topic is for what one rank may see alone, in words that vary."""
+    if (topic or message) not in WARNED and (topic or ranks.rank == 0):
+        WARNED.add(topic or message)
+        with suppress(OSError):
+            tqdm.write(f"Warning: {message}", sys.stderr)
+
+
 def make_agent(args: Args) -> Agent:
     """Check the flags, seed the process, and build `Agent` on its device."""
     for name in REPLACED_NAMES - {"Args"}:
@@ -2027,7 +2108,7 @@ class Checkpoint:
         self.parts = parts
         self.global_step = 0
         run_id = secrets.token_hex(4)
-        self.progress: Data = dict(id=run_id, script=SCRIPT.name)
+        self.progress: Data = dict(id=run_id, script=SCRIPT.name, given=sorted(GIVEN))
         self.progress.update(iteration=0, seconds=0.0, episodes=0, recent_returns=[])
         name = re.sub(r"[^A-Za-z0-9_]", "-", f"{args.env_id[:60]}__{args.exp_name[:60]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{run_id}")
@@ -2038,7 +2119,17 @@ class Checkpoint:
         elif args.init_from is not None:
             if not (stored := share_checkpoint(args.init_from)):
                 raise UsageError(f"no checkpoint.pt in {args.init_from}: --init-from needs the folder of a run")
-            load_weights(agent, stored, args.init_from)
+            self.inherit(stored)
+
+    def inherit(self, stored: Data) -> None:
+        for change in task_changes(self.agent, stored):
+            say(f"Note: {change}.")
+        if "init_log_std" in GIVEN:
+            stored["agent"] |= {key: x for key, x in self.agent.state_dict().items() if key.endswith("log_std")}
+        load_weights(self.agent, stored, self.args.init_from)
+        for module in self.agent.modules():
+            if type(module) is Statistics:  # a reward's; the weights depend on a Normalizer's
+                module.is_inherited = True
 
     def restore(self, stored: Data) -> None:
         self.global_step = stored["global_step"]
@@ -2048,10 +2139,17 @@ class Checkpoint:
             if ranks.rank == 0:
                 check_same_experiment(self.args, stored)
         load_weights(self.agent, stored, self.folder)
+        self.changes = task_changes(self.agent, stored)
+        if not self.args.eval_only and set(stored.get("wrappers", [])) - set(wrapper_names()):
+            raise UsageError(f"{self.changes[0]}: add them again, or start a new run with --init-from")
+        for change in self.changes:
+            say(f"Warning: {change}")
         set_generators(stored["generators"])
         if not self.args.eval_only:
             for name, part in self.parts.items():
                 part.load_state_dict(stored[name])
+            if "given" in self.progress:  # an older release did not record it
+                self.progress["given"] = sorted({*self.progress["given"], *GIVEN})
             self.note_budget()
             self.note_script(stored["format"])
 
@@ -2084,7 +2182,7 @@ class Checkpoint:
         stored = {name: part.state_dict() for name, part in self.parts.items()}
         stored.update(format=FORMAT, agent=agent.state_dict(), training_only=list(getattr(agent, "training_only", [])))
         stored.update(global_step=self.global_step, progress=self.progress)
-        stored.update(args=stored_flags(self.args), generators=get_generators())
+        stored.update(args=stored_flags(self.args), generators=get_generators(), wrappers=wrapper_names())
         with suppress(UsageError):  # a Dict may have a key that no checkpoint can hold
             stored["spaces"] = [pack_space(space) for space in agent.env_spaces]
         return stored
@@ -2114,6 +2212,35 @@ def check_same_experiment(args: Args, stored: Data) -> None:
                 f"{as_flag(name)} is {flags[name]} in {folder}, and {value} would be another experiment: "
                 "leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
             )
+
+
+def task_changes(agent: Any, stored: Data) -> list[str]:
+    """How the environment differs from the one that the stored weights were trained on."""
+    changes = []
+    if stored.get("wrappers", wrapper_names()) != wrapper_names():
+        changes.append(f"the weights were trained with WRAPPERS {stored['wrappers']}, and now have {wrapper_names()}")
+    for root, packed, space in zip(("obs", "action"), stored.get("spaces", []), agent.env_spaces, strict=False):
+        old, new = part_texts(packed, root), part_texts(pack_space(space), root)
+        if [name for name in old if name in new] != [name for name in new if name in old]:
+            raise UsageError(f"the weights know the parts in the order {list(old)}, not {list(new)}: restore it")
+        for name in old | new:
+            if old.get(name) != new.get(name):
+                changes.append(f"{name} was {old.get(name, 'absent')} in training, and is {new.get(name, 'absent')}")
+    return changes
+
+
+def part_texts(packed: Data, name: str) -> dict[str, str]:
+    """What the weights depend on in each part of a packed space. The bounds of an observation do not matter."""
+    if "parts" in packed:
+        return reduce(operator.or_, [part_texts(part, f"{name}/{key}") for key, part in packed["parts"]], {})
+    keys = ["n", "nvec", "start"] if name.startswith("obs") else ["n", "nvec", "start", "low", "high"]
+    numbers = [f"{key}={packed[key].numpy().astype(float)}" for key in keys if key in packed]
+    return {name: f"{packed['kind']}({', '.join(numbers)})"}
+
+
+def wrapper_names() -> list[str]:
+    makers = [getattr(wrapper, "func", wrapper) for wrapper in WRAPPERS]  # a partial's function
+    return [getattr(maker, "__name__", type(maker).__name__) for maker in makers]
 
 
 def checksum(text: str) -> int:
@@ -2260,7 +2387,10 @@ def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
         write_atomically(folder / progress["script"], SCRIPT.read_bytes())
     versions = {package.name: package.version for package in importlib.metadata.distributions()}
     config = dict(args=stored_flags(checkpoint.args), command=sys.orig_argv, versions=versions)
-    write_atomically(folder / "config.json", config | {"earlier_budgets": progress.get("earlier_budgets", [])})
+    config["earlier_budgets"] = progress.get("earlier_budgets", [])
+    if "given" in progress:
+        config["given"] = progress["given"]
+    write_atomically(folder / "config.json", config)
     if checkpoint.global_step < checkpoint.args.total_timesteps:
         (folder / "summary.json").unlink(missing_ok=True)
 
@@ -2314,7 +2444,6 @@ class Run:
         self.is_finished = self.global_step >= self.args.total_timesteps
         self.began_at = self.saved_at = time.perf_counter()
         self.evaluation: Data = {}  # the latest
-        self.warned: set[str] = set()
 
     @property
     def global_step(self) -> int:
@@ -2329,9 +2458,7 @@ class Run:
 
     def warn(self, messages: Iterable[str]) -> None:
         for message in messages:
-            if message not in self.warned:
-                self.warned.add(message)
-                say(f"Warning: {message}")
+            warn_once(message)
 
     def show(self, label: str) -> None:
         if self.logs:
@@ -2342,8 +2469,12 @@ class Run:
         histograms = {tag: x for tag, x in metrics.items() if isinstance(x, Tensor) and x.ndim == 2}
         numbers = {tag: float(x) for tag, x in metrics.items() if tag not in histograms}
         with ranks.together():
-            report = rollout["valid"].sum(1).tolist(), self.envs.take_episodes()
-        steps, episodes = self.in_order(ranks.gather(report))
+            valid = rollout["valid"]
+            report = valid.sum(1).tolist(), self.envs.take_episodes(), float((rollout["reward"] * valid).sum())
+        counts, ended, reward_sums = zip(*ranks.gather(report), strict=True)
+        steps, episodes = self.in_order(counts, ended)
+        if steps[-1] > self.global_step:
+            numbers["charts/step_reward"] = sum(reward_sums) / (steps[-1] - self.global_step)
         with ranks.together():
             check_finite(self.args, rollout, steps)  # first, as it names a cause
         with ranks.together():
@@ -2373,9 +2504,8 @@ class Run:
         self.is_finished = any_wants_end or self.global_step >= self.args.total_timesteps
         self.began_at = time.perf_counter()  # so that `seconds` counts training alone
 
-    def in_order(self, reports: list[tuple]) -> tuple[list[int], np.ndarray]:
+    def in_order(self, counts: Sequence[list[int]], ended: Sequence[np.ndarray]) -> tuple[list[int], np.ndarray]:
         """From all ranks' valid steps and episodes: the global step after each row, and the episodes as they ended."""
-        counts, ended = zip(*reports, strict=True)
         row_counts = [sum(row) for row in itertools.zip_longest(*counts, fillvalue=0)]  # a slow rank has fewer rows
         steps = self.global_step + np.cumsum(row_counts)
         episodes = np.concatenate(ended)
@@ -2384,6 +2514,7 @@ class Run:
 
     def save(self) -> None:
         if self.logs:
+            self.warn(rounding_warnings(self.checkpoint.agent))
             self.logs.flush()  # first, so that the logs are never behind the checkpoint
             write_checkpoint(self.checkpoint.folder, self.checkpoint.contents())
         self.saved_at = time.perf_counter()
@@ -2403,13 +2534,13 @@ class Run:
         folder = self.checkpoint.folder
         self.save()
         self.logs.bar.close()
-        summary = self.logs.summary() | {"eval_return": None}
+        summary = self.logs.summary() | {"eval_return": None, "eval_capped": None}
         write_atomically(folder / "summary.json", summary)
         say(f"Trained {self.global_step:,} steps in {summary['seconds']:,.1f} s: {self.logs.status()}")
         self.env_cleanup.close()  # some environments allow only one at a time
         if self.args.eval_episodes:
             report_evaluation(self.evaluate(), folder)
-            summary["eval_return"] = fmean(self.evaluation["returns"])
+            summary.update(eval_return=fmean(self.evaluation["returns"]), eval_capped=self.evaluation["capped"])
             write_atomically(folder / "summary.json", summary)
         return summary
 
@@ -2545,6 +2676,7 @@ def evaluate(checkpoint: Checkpoint) -> Data:
     for feature in extra_features(args):
         feature.check(checkpoint.agent)
     is_own_test = plain(args.eval_env_kwargs) == earlier.eval_env_kwargs and args.eval_seed == earlier.eval_seed
+    is_own_test &= not checkpoint.changes
     script = checkpoint.folder / checkpoint.progress["script"]
     if is_foreign(script):
         say(f"Warning: {script} trained this run, and its method differs from ours: the weights may act otherwise here")
@@ -2648,6 +2780,7 @@ def for_callers(method: Callable[..., Data]) -> Any:
         if callback is not None and not callable(callback):
             raise UsageError(f"the callback must be a function of global_step and metrics, not {callback!r}")
         with caller_undisturbed(), ExitStack() as cleanup:
+            WARNED.clear()
             args = resolve(args)
             with ranks.together():
                 if env_family(args) == "simulator":  # some start only once in a process
@@ -2667,6 +2800,10 @@ def main() -> None:
             print(f"Error: {error}", file=sys.stderr, flush=True)
         ranks.gather(None)  # wait for the message: a launcher ends all ranks when the first one exits
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"Error: cannot write ({error}): make room, and run this again. The last checkpoint stands")
 
 
 REPLACED_NAMES = {name for name, x in METHOD_NAMES.items() if globals()[name] is not x}

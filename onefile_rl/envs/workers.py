@@ -16,7 +16,6 @@ import torch
 
 from onefile_rl.script import Args, Script
 
-# A forked worker keeps the script's signal handlers, so Ctrl-C spares it while the run saves.
 START_METHOD = "fork" if sys.platform == "linux" else None
 PR_SET_PDEATHSIG = 1
 
@@ -51,6 +50,9 @@ def make_in_worker(
         torch.set_num_threads(1)  # the parent's thread pool would deadlock here
         seed_generators(args, f"worker {seed}")
         signal.set_wakeup_fd(-1)  # a worker's signals are not the parent's
+        for number in signal.Signals:
+            if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):  # it must outlive these while the run saves
+                signal.signal(number, lambda *_: None)
         if sys.platform == "linux":  # even a worker that hangs ends with the run
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     return ResetsItself(call_env(make_env, args), call_env)
