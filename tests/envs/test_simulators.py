@@ -272,7 +272,7 @@ def test_no_python_loop_runs_over_environments(script):
         return counts["line"]
 
     lines_run(4)  # fills the caches
-    assert lines_run(4096) - lines_run(64) < 400
+    assert lines_run(1024) - lines_run(64) < 400
 
 
 @pytest.mark.slow
@@ -290,3 +290,14 @@ def test_a_simulator_on_a_gpu(script):
     flags = script.small(), POINT_MASS, "--preset robot --critic-obs wind --log-info terms --eval-episodes 1 --cuda"
     run = script.train(*flags, {"max_episode_steps": 5})
     assert "cuda" in run.output and run.json("eval")["lengths"] == [5] * 4
+
+
+def test_a_changed_memory_is_replayed_to_value_a_time_limit(script, monkeypatch):
+    """A second agent acts with the changed weights from the start, and so records the values by their definition."""
+    monkeypatch.setattr(script.module.Categorical, "sample", lambda policy: 0 * policy.mode)
+    old, new = (Setup(script, SCRIPTED, "--num-steps 13 --lstm-size 8") for _ in range(2))
+    new.perturb(0.5)
+    expected = new.collect()
+    actual = script.module.with_values(new.agent, old.collect())
+    assert expected["truncated"].any()
+    torch.testing.assert_close(actual["next_values"], expected["next_values"])

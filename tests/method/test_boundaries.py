@@ -205,3 +205,14 @@ def test_an_edited_memory_replays_as_it_acts(edit):
     mine = edited(*MEMORIES[edit])
     run = mine.train(mine.small(), "--lstm-size 8 --num-minibatches 1 --update-epochs 1 --learning-rate 0.03")
     assert np.abs(run.chart("losses/old_approx_kl")[:, 1]).max() < 1e-6
+
+
+@plumbing
+@pytest.mark.parametrize("rows", [(-1, 3), (-1, 1)], ids=["steps", "entities"])
+def test_a_normalizer_may_get_flattened_rows(script, rows):
+    setup = Setup(script, "--env-id probes:Final-v0 --hidden-size 3")
+    normalizer, batch, seen = script.module.Normalizer(rows[-1]), setup.batch(), []
+    setup.agent.flat = normalizer
+    setup.agent.critic.register_forward_hook(lambda _, __, x: seen.append(x) or normalizer(x.view(rows)).view_as(x))
+    script.module.update_normalizers(setup.agent, batch)
+    torch.testing.assert_close(normalizer.mean, seen[0][batch["valid"]].view(rows).mean(0))

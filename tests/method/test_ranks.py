@@ -110,8 +110,8 @@ def test_a_signal_to_one_rank_saves():
     assert job.wait(30) != 0 and Folder("run").step() > 0 and has_clean_logs(Folder("run"))
 
 
-def test_a_signal_saves_while_another_rank_hangs():
-    job = torchrun(2, SMALL, "--env-id odd_envs:Hang-v0", {"where": "c", "rank": 1})
+def test_a_signal_ends_all_ranks_while_one_hangs():
+    job = torchrun(2, SMALL, "--env-id odd_envs:Hang-v0 --checkpoint-interval 0", {"where": "c", "rank": 1})
     wait_until(lambda: "hanging" in job.output)
     processes = descendants(job)
     job.process.terminate()

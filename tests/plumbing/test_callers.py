@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from copies import edited
 from harness import Folder, every_script, plumbing, same_weights
 from stored import released_module
 
@@ -148,3 +149,27 @@ def test_help_lists_every_flag_once_in_groups_with_the_extras_last(script):
     flags = vars(script.module.Args()).keys() - {"old_spaces", "_given", "_is_parsed"}
     assert sorted(sum(groups, [])) == sorted(name.replace("_", "-") for name in flags)
     assert len(groups) > 5 and "env-id" in groups[0] and "compile" in groups[-1]
+
+
+def test_a_plain_number_may_be_negative():
+    mine = edited(("    # -- Network\n", "    v_min: float = -15.0\n    shift: int = -1\n    # -- Network\n"))
+    flags = mine.train(mine.small(), "--shift -2").json("config")["args"]
+    assert (flags["v_min"], flags["shift"]) == (-15, -2)
+
+
+def test_a_script_that_is_pasted_says_to_import_it(script):
+    with pytest.raises(SystemExit, match="import it or %run it"):
+        exec(script.path.read_text(), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("way", ["typed", *WAYS])
+def test_the_config_records_which_flags_were_given(script, way):
+    flags = dict(env_id="Pendulum-v1", gamma=script.module.Args.gamma, layer_norm=False, run_dir="run", **SHORT)
+    if way == "typed":
+        named = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if name != "layer_norm"]
+        args = script.module.parse_args([*named, "--no-layer-norm"])
+    else:
+        args = WAYS[way](script.module.Args, **flags)
+    script.module.train(args)
+    script.module.train(script.module.Args(run_dir="run", log_interval=5))
+    assert set(Folder("run").json("config")["given"]) - {"preset", "seed"} == {*flags, "log_interval"}

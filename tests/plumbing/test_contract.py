@@ -4,6 +4,7 @@ import re
 import signal
 from contextlib import nullcontext
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import probes
@@ -158,3 +159,12 @@ def spawn_workers():
 def test_spawned_workers_give_the_run_of_forked_ones(script):
     flags = script.small(), back_end("async", "Global"), "--num-envs 2"
     assert same_weights(script.train(*flags), script.train(*flags, prepare=spawn_workers))
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_where_workers_are_spawned(script):
+    flags = "--num-envs 2 --total-timesteps 1e9 --run-dir run"
+    job = script.start(script.small(), back_end("async", "Global"), flags, prepare=spawn_workers)
+    wait_until(lambda: Path("run/episodes.csv").exists() and Path("run/episodes.csv").stat().st_size > 1000)
+    job.signal(signal.SIGINT)
+    assert job.wait(20) == 130 and "Traceback" not in job.output and Folder("run").step() > 0

@@ -35,7 +35,7 @@ def test_evaluation_has_seeds_of_its_own(script):
 def test_an_endless_episode_stops_at_the_cap(script):
     run = script.train(script.small(), "--env-id probes:Constant-v0 --eval-episodes 2 --eval-max-steps 30")
     assert (run.json("eval")["lengths"], run.json("eval")["capped"]) == ([30, 30], 2)
-    assert "2 stopped at the cap" in run.output
+    assert "2 stopped at the cap" in run.output and run.json("summary")["eval_capped"] == 2
 
 
 def test_a_live_run_can_be_evaluated_but_not_trained(script):

@@ -90,3 +90,19 @@ def test_a_gpu_that_is_counted_but_cannot_be_used(script):
     assert "--no-cuda" in refused(script, *flags, prepare=partial(count_a_gpu, True))
     output = script.train(*flags, prepare=partial(count_a_gpu, False)).output
     assert output.count("cannot use it") == 1 and "device        cpu" in output
+
+
+def fill_the_disk_at(name):
+    def fsync(descriptor):
+        if name in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    os.fsync = fsync
+
+
+@pytest.mark.parametrize(("name", "code"), [("episodes.csv", 1), ("summary.json", 1), ("eval.json", 0)])
+def test_a_full_disk_is_one_message(script, name, code):
+    flags = script.small(), "--eval-episodes 1 --run-dir run"
+    output = script.run(*flags, prepare=partial(fill_the_disk_at, name), code=code).output
+    assert output.count("No space left") == 1 and "Traceback" not in output
+    assert script.train(folder="run").json("eval")["global_step"] >= 96

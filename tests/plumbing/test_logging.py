@@ -90,3 +90,8 @@ def test_train_returns_the_summary_and_restores_signal_handlers(script):
     assert script.module.train(script.args("--run-dir run")) == Folder("run").json("summary")
     assert signal.getsignal(signal.SIGINT) is before
     assert np.isfinite(Folder("run").episodes()).all()
+
+
+def test_an_endless_episode_still_has_its_reward_charted(script):
+    run = script.train(script.small(), "--env-id probes:Constant-v0", {"reward": 2.5})
+    assert not len(run.episodes()) and run.chart("charts/step_reward").tolist() == [[32, 2.5], [64, 2.5], [96, 2.5]]

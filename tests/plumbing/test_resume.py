@@ -84,7 +84,7 @@ def test_the_flags_of_a_subclass_are_checked_too(script):
     Mine = make_dataclass("Mine", [("bonus", float, 0.1)], bases=(script.module.Args,))
     args = Mine(**vars(script.args("--run-dir run")))
     script.module.train(args)
-    for bonus, message in (5.0, "--bonus is 0.1"), (-1.0, "--bonus must be"):
+    for bonus, message in (5.0, "--bonus is 0.1"), (np.inf, "--bonus must be"):
         with pytest.raises(script.module.UsageError, match=message):
             script.module.train(replace(args, bonus=bonus))
 
