@@ -48,7 +48,7 @@ class Args:
     """Train PPG. The defaults shown are the `discrete` preset's; a flag that you give always wins."""
 
     # -- Task
-    env_id: str = "CartPole-v1"  # a Gymnasium id, module:Id, or an EnvPool id
+    env_id: EnvId = "CartPole-v1"  # a Gymnasium or EnvPool id; or module:name, of an id, a class or a function
     env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
     preset: Literal["discrete", "continuous", "atari", "procgen", "robot"] | None = None  # None: by environment
     vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # async needs the package
@@ -664,17 +664,21 @@ def update(
 def with_old_policy(agent: Agent, batch: Data, args: Args) -> Data:
     """A batch of the buffer, with the policy as it is now. It goes to the device in pieces, as in learning."""
     pieces = []
-    for indices in torch.arange(args.num_envs).split(math.ceil(args.num_aux_rollouts / args.n_aux_grad_accum)):
+    for indices in torch.arange(width(batch)).split(math.ceil(args.num_aux_rollouts / args.n_aux_grad_accum)):
         check_signals()
         policy, _, _ = agent(to_device(select(batch, 1, indices), agent))
         pieces.append(tree_map(Tensor.cpu, policy.snapshot()))
     return batch | {"old_policy": join(pieces)}
 
 
-def take_trajectories(buffer: list[Data], indices: Tensor, args: Args) -> Data:
+def take_trajectories(buffer: list[Data], indices: Tensor) -> Data:
     """The buffer's trajectories are numbered through its batches, N to each."""
-    batches, envs = indices // args.num_envs, indices % args.num_envs
+    batches, envs = indices // width(buffer[0]), indices % width(buffer[0])
     return join([select(buffer[i], 1, envs[batches == i]) for i in batches.unique()])
+
+
+def width(batch: Data) -> int:
+    return batch["valid"].shape[1]
 
 
 def join(batches: list[Data]) -> Data:
@@ -725,8 +729,8 @@ def auxiliary_phase(
     history = []
     for epoch in range(args.e_auxiliary):
         show(f"auxiliary epoch {epoch + 1}/{args.e_auxiliary} ")
-        for indices in torch.randperm(len(buffer) * args.num_envs).split(args.num_aux_rollouts):
-            minibatch = take_trajectories(buffer, indices, args)
+        for indices in torch.randperm(len(buffer) * width(buffer[0])).split(args.num_aux_rollouts):
+            minibatch = take_trajectories(buffer, indices)
             if minibatch["valid"].any():
                 history += aux_gradient_step(aux_loss, agent, optimizer, minibatch, args)
     show("")
@@ -811,7 +815,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
 # up to date. Each call of `extra` is a place where a flag or an unusual environment needs the package `onefile_rl`.
 # The method may use the imports below, and these names:
 #
-# Flags     Amount, Whole, Count, Fraction see Args; also Range, Free, Json, Hidden, and Steps and Interval (1e6)
+# Flags     Amount, Whole, Count, Fraction see Args; also Range, Free, Hidden, Json, EnvId, Steps and Interval
 #           UsageError, EnvError           a mistake in the flags, or by the environment: one message, no traceback
 # Data      tree_map, select, stack        on dictionaries of tensors: f of each, index_select of each, and stacking
 #           mean_losses, value_metrics     what to chart of the gradient steps, and of the critic
@@ -823,6 +827,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
 #           update_normalizers, tame       this call moves; the limit on what a glitch can do to them
 # Set-up    make_agent, take_gpu           check the flags, seed the process and build Agent; choose a GPU
 #           Checkpoint, evaluate           what is saved and restored; what --eval-only does
+#           stored_flags                   the flags as plain values
 #           check_room                     refuses to start if the rollouts would not fit in memory
 # Run       start_run, Callback            opens the environments and the folder, and gives a Run, which has Envs
 #           compiled(function)             the function itself or, under --compile, its graph
@@ -954,6 +959,7 @@ Fraction = Annotated[float, Range(0, 1)]
 Scientific = Annotated[int, read_with(lambda text: int(float(text) // 1), int, "STEPS")]
 Interval = Annotated[Scientific, Range(0)]
 Steps = Annotated[Scientific, Range(1)]
+EnvId = Annotated[Any, tyro.constructors.PrimitiveConstructorSpec(1, "ID", "".join, bool, lambda x: [x])]
 Json = Annotated[dict[str, Any], read_with(json.loads, dict, "JSON")]
 
 
@@ -1052,6 +1058,8 @@ def resolve(args: Any) -> Args:
 
 def as_declared(name: str, value: Any) -> Any:
     """A value from a program, such as a path, a list or a NumPy number, in the type that the flag declares."""
+    if name == "env_id":
+        return value if isinstance(value, str) else Maker.of(value)
     types = nested_types(FLAG_TYPES.get(name))
     stored = plain(value)
     if isinstance(value, dict):  # the environment gets its paths and arrays as they are
@@ -1069,6 +1077,8 @@ def plain(x: Any) -> Any:
         return list(map(plain, x)) if isinstance(x, list) else tuple(map(plain, x))
     if isinstance(x, np.generic | np.ndarray | os.PathLike):
         return os.fspath(x) if isinstance(x, os.PathLike) else plain(x.tolist())
+    if isinstance(x, Maker):
+        return str(x)
     if x is None or type(x) in (bool, int, float, str):
         return x
     raise UsageError(f"a flag holds {x!r}, which cannot be stored with the run: give numbers, text or paths")
@@ -1597,8 +1607,53 @@ def pack_space(space: Any) -> Data:
 # ---- Opening environments --------------------------------------------------------------------------------------------
 
 
+class Maker(str):
+    """A class or function that a program gave as the --env-id. As text, and in a checkpoint, it is its import path."""
+
+    function: Callable
+
+    @classmethod
+    def of(cls, function: Any) -> Maker:
+        if not callable(function):
+            raise UsageError(f"a run makes many environments: pass the class of {function!s:.100}, or a function")
+        maker = cls(f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '<object>')}")
+        maker.function = function
+        return maker
+
+
+def find_maker(env_id: str) -> Any:
+    """The class or function that the id names, or None for a registered id."""
+    module, _, name = env_id.rpartition(":")
+    if isinstance(env_id, Maker):
+        return env_id.function
+    if name in gym.registry or find_highest_version(None, name) is not None:
+        return None
+    with suppress(AttributeError, KeyError):
+        return Maker.of(operator.attrgetter(name)(sys.modules[module])).function
+    if "<" in name or module == "__main__":
+        raise UsageError(f"{env_id} cannot be imported: pass it again, as in train(Args(env_id=..., run_dir=...))")
+
+
+MADE_TYPES: dict[tuple, type] = {}
+
+
+def made_type(args: Args) -> type:
+    """What the maker gives. One that takes `num_envs` gives a batch, and any other function is tried once."""
+    maker = find_maker(args.env_id)
+    if isinstance(maker, type):
+        return maker
+    if "num_envs" in inspect.signature(maker).parameters:
+        return VectorEnv
+    key = maker, repr(args.env_kwargs)
+    if key not in MADE_TYPES:
+        made = call_env(maker, **{name: x for name, x in args.env_kwargs.items() if name != "max_episode_steps"})
+        MADE_TYPES[key] = type(made)
+        close_env(made)
+    return MADE_TYPES[key]
+
+
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "simulator"]:
-    """Import whatever registers the id, and say whose it is. A simulator is an id that comes only as a batch."""
+    """Import whatever provides the id, and say whose it is. A simulator comes only as a batch, as a game does."""
     module, _, name = args.env_id.rpartition(":")
     is_unknown = name not in gym.registry
     if is_unknown and not module and re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", name):
@@ -1607,7 +1662,7 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "simulato
         sys.path.append(os.getcwd())
     remedy = "give a registered id, or module:Id with a module's name and not its path"
     with refusing((ImportError, gym.error.Error), f"cannot find --env-id {args.env_id}", remedy):
-        if module or is_unknown:
+        if (module or is_unknown) and not isinstance(args.env_id, Maker):
             __import__(module or "ale_py")
         if args.vectorization == "envpool":
             return "atari" if f"ALE/{name}" in gym.registry else "gymnasium"
@@ -1619,6 +1674,10 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "simulato
 
 def env_spec(args: Args) -> EnvSpec:
     """As in gym.make, an id without a version means the latest."""
+    if maker := find_maker(args.env_id):
+        with refusing((TypeError, AttributeError), f"cannot call {args.env_id}", "check it and its --env-kwargs"):
+            is_single = issubclass(made_type(args), gym.Env)
+        return EnvSpec("Unregistered-v0", maker) if is_single else EnvSpec("Batch-v0", vector_entry_point=maker)
     namespace, name, version = parse_env_id(args.env_id.rpartition(":")[2])
     return gym.spec(get_env_id(namespace, name, find_highest_version(namespace, name) if version is None else version))
 
@@ -1649,7 +1708,7 @@ def env_spaces(args: Args) -> tuple[Space, Space]:
 def open_vector(args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
     """One seeded environment for each seed, as a Gymnasium vector environment that `cleanup` closes."""
     if env_family(args) == "simulator":
-        return extra("envs.simulators.open_vector", f"the batched simulator {args.env_id}")(args, seeds, cleanup)
+        return extra("envs.batches.open_vector", f"the batch or game {args.env_id}")(args, seeds, cleanup)
     if env_family(args) != "gymnasium" or args.vectorization == "envpool":
         vector = make_in_cpp(args, seeds)
         cleanup.callback(close_env, vector)
@@ -1703,7 +1762,7 @@ def make_in_cpp(args: Args, seeds: list[int]) -> Any:
 
 
 def make_env(args: Args) -> gym.Env:
-    env = gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs)  # it sees only the first step
+    env = gym.make(env_spec(args), **{"disable_env_checker": True} | args.env_kwargs)  # it sees only the first step
     for wrapper in WRAPPERS:
         env = wrapper(env)
     env = Checked(env, args)
@@ -1807,7 +1866,7 @@ def start_envs(vector: VectorEnv, args: Args, device: torch.device) -> Envs:
     resets_at_once = getattr(vector, "metadata", {}).get("autoreset_mode") == AutoresetMode.SAME_STEP
     make: Callable = Envs
     if has_tensors or resets_at_once or env_family(args) == "simulator":
-        make = extra("envs.tensor_envs.TensorEnvs", f"the vector version of {args.env_id}")
+        make = extra("envs.batches.make_envs", f"the vector version of {args.env_id}")
     envs = make(vector, args, device, obs, info)
     for feature in extra_features(args):
         envs = feature.wrap_envs(envs)
@@ -2344,6 +2403,8 @@ def start_run(checkpoint: Checkpoint, callback: Callback | None = None) -> Itera
                 run.logs = Logs(checkpoint, cleanup)
             for feature in extra_features(args):
                 cleanup.enter_context(feature.attach(run))
+            if env_family(args) == "simulator":
+                cleanup.enter_context(extra("envs.batches.attach", f"the batch or game {args.env_id}")(run))
         run.began_at = time.perf_counter()
         try:
             yield run
@@ -2784,7 +2845,7 @@ def for_callers(method: Callable[..., Data]) -> Any:
             args = resolve(args)
             with ranks.together():
                 if env_family(args) == "simulator":  # some start only once in a process
-                    keeping = extra("envs.simulators.keeping", f"the batched simulator {args.env_id}")
+                    keeping = extra("envs.simulators.keeping", f"the batch or game {args.env_id}")
                     cleanup.enter_context(keeping(args))
             return method(args, callback)
 

@@ -77,12 +77,17 @@ def make_full_size(script: Script, args: Args, cleanup: ExitStack) -> VectorEnv:
 
 
 def make(script: Script, args: Args, count: int, kwargs: Data, cleanup: ExitStack) -> VectorEnv:
-    if script.WRAPPERS or args.vectorization != "auto":
-        remedy = "use no WRAPPERS, nor --vectorization sync or async"
-        raise script.UsageError(f"{args.env_id} comes only as a batch: {remedy}")
+    maker = script.find_maker(args.env_id)
+    if maker:  # it may be able to make only the size that the user chose
+        count = args.num_envs // script.ranks.size
+    kwargs = device_argument(script, args) | kwargs
     warnings.filterwarnings("ignore", ".*The VectorEnv .*AutoresetMode")  # it would come before our one message
     try:
-        vector = script.call_env(gym.make_vec, args.env_id, count, **device_argument(script, args) | kwargs)
+        if maker:
+            size = {"num_envs": count} if "num_envs" in inspect.signature(maker).parameters else {}
+            vector = script.call_env(maker, **size | kwargs)
+        else:
+            vector = script.call_env(gym.make_vec, args.env_id, count, **kwargs)
     except Exception as error:
         if args.env_id not in STARTED or isinstance(error, TypeError):
             raise
@@ -95,9 +100,10 @@ def make(script: Script, args: Args, count: int, kwargs: Data, cleanup: ExitStac
     if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
         remedy = "declare AutoresetMode.NEXT_STEP or SAME_STEP"
         raise script.UsageError(f'cannot step {args.env_id}, as its metadata["autoreset_mode"] is {mode!r}: {remedy}')
-    if vector.num_envs != count:
+    if vector.num_envs != count and not (maker and args.eval_only):
         problem = f"{args.env_id} made {vector.num_envs} environments for num_envs={count}"
-        raise script.UsageError(f"{problem}: have it make that many")
+        total = vector.num_envs * script.ranks.size
+        raise script.UsageError(f"{problem}: have it take num_envs and make that many, or use --num-envs {total}")
     return vector
 
 

@@ -1,5 +1,6 @@
 """--vectorization async: a process for each environment."""
 
+import copy
 import ctypes
 import os
 import pickle
@@ -8,9 +9,11 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import torch
 
@@ -23,6 +26,9 @@ PR_SET_PDEATHSIG = 1
 def open_async(script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> gym.vector.VectorEnv:
     # Gymnasium would print a worker's traceback before our one message.
     warnings.filterwarnings("ignore", r"(?s).*(Received the following error|EnvError: |Raising the last exc)")
+    if hasattr(args.env_id, "function"):  # a lambda, or a notebook's class, reaches a spawned worker only by value
+        args = replace(args, env_id=copy.copy(args.env_id))
+        args.env_id.function = Portable(args.env_id.function)
     make = partial(make_in_worker, script.make_env, script.call_env, script.seed_generators, args, os.getpid())
     vector = script.call_env(AsyncVectorEnv, [ByName(partial(make, seed)) for seed in seeds], script.EnvError)
     cleanup.callback(close, script, vector)
@@ -41,6 +47,13 @@ class ByName:
 
     def __reduce__(self) -> tuple:
         return pickle.loads, (pickle.dumps(self.function),)
+
+
+class Portable(partial):
+    """A function that is pickled with all that it needs."""
+
+    def __reduce__(self) -> tuple:
+        return pickle.loads, (cloudpickle.dumps(partial(self.func, *self.args, **self.keywords)),)
 
 
 def make_in_worker(
