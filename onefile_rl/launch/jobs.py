@@ -58,23 +58,25 @@ class Job:
         except (OSError, ValueError, KeyError):
             return set()
 
-    def last_lines(self) -> list[str]:
-        return self.log.read_text(errors="replace").strip().splitlines()[-3:] if self.log.exists() else []
 
-    def start(self, gpu: str | None, at_once: int) -> subprocess.Popen:
-        return start_run(self.command, self.log, gpu, at_once)
+def last_lines(log: Path, count: int = 8) -> list[str]:
+    """Of the output of a run's latest start, which follows the line with its command."""
+    text = log.read_text(errors="replace") if log.exists() else ""
+    latest = re.split(r"\$ .*--run-dir .*\n", text)[-1]  # a full disk may have left the line before it unended
+    return without_frames(latest)[-count:]
 
 
-def start_run(command: list[str], log: Path, gpu: str | None, at_once: int, **options: Any) -> subprocess.Popen:
-    environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # scripts divide the cores by this
-    environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-    if needs_python_path(command[1]):
+def without_frames(text: str) -> list[str]:
+    """Its lines, without the frame that tyro draws round an error."""
+    lines = [line.strip("│╭╮╰╯─ ") for line in text.splitlines()]
+    return [line for line in lines if line]
+
+
+def run_environment(script: str) -> dict[str, str]:
+    environment = dict(os.environ)
+    if needs_python_path(script):
         environment["PYTHONPATH"] = python_path()
-    with log.open("a") as file:
-        print(f"$ {shell_command(command)}", file=file, flush=True)
-        options |= dict(stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
-        # In a session of its own, a run gets each signal once: from us, and not from the terminal too.
-        return subprocess.Popen(command, start_new_session=True, **options)
+    return environment
 
 
 @functools.cache

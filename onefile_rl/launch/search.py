@@ -11,13 +11,17 @@ import sys
 import tempfile
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from onefile_rl.launch.jobs import UsageError
+from onefile_rl.launch.disk import REMEDY
+from onefile_rl.launch.jobs import UsageError, last_lines
 from onefile_rl.launch.trials import QUARTERS, Pool, Run
 
 PATIENCE = 8  # if so many trials fail from the start, the fault is not in their values
@@ -25,6 +29,20 @@ MISSPELT = re.compile(r"Unrecognized option|Error: (cannot find )?--env-id")  # 
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+
+@contextmanager
+def storage_errors(out: Path) -> Iterator[None]:
+    """Explains a study.db that cannot be written. SQLAlchemy and Optuna each wrap SQLite's error in their own."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, sqlite3.OperationalError):
+            cause = cause.__cause__ or cause.__context__
+        if not cause or not cause.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+            raise
+        raise UsageError(f"cannot write {out}/search/study.db ({cause}): if the disk is full, {REMEDY}") from error
 
 
 class Search:
@@ -156,7 +174,7 @@ class Search:
     def check_for_hope(self, failed: Run) -> None:
         if self.trials(TrialState.COMPLETE):
             return
-        first, output = self.trials()[: min(PATIENCE, self.args.trials)], failed.last_lines(8)
+        first, output = self.trials()[: min(PATIENCE, self.args.trials)], last_lines(failed.log)
         if any(map(MISSPELT.search, output)):
             cause = "the script refuses a flag or a task: correct its name"
         elif sum("failure" in trial.user_attrs for trial in first) == min(PATIENCE, self.args.trials):

@@ -11,12 +11,13 @@ import secrets
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from onefile_rl.launch.jobs import PACKAGE, Job, UsageError, needs_python_path
+from onefile_rl.launch.jobs import PACKAGE, Job, UsageError, last_lines, needs_python_path
 
 DEFAULTS = ["--nodes=1", "--ntasks=1", "--signal=B:USR1@60"]
 RESERVED = "array job-name output error open-mode requeue no-requeue chdir clusters wrap wait test-only".split()
@@ -197,6 +198,8 @@ def past_state(job: Job, arrays: list[Array]) -> str:
         if job.folder.name in array.runs:
             with suppress(FileNotFoundError):
                 state = (array.folder / f"{array.task(job)}.state").read_text().strip()
+                if not state:
+                    return "failed: it could not write its state, as on a full disk"
                 return "finished with other flags" if state == "finished" else state
             if (array.folder / "job-id").exists():
                 return "cancelled or lost"  # while it waited, or with its node
@@ -230,8 +233,8 @@ def check_installed() -> None:
             raise UsageError(f"{program} is not on PATH: run this on the cluster's login node, or leave out --slurm")
 
 
-def run_jobs(out: Path, jobs: list[Job], options: list[str], at_once: int | None) -> str:
-    """Submit the runs that are neither finished nor in the queue. Returns a report of each run's state."""
+def run_jobs(out: Path, jobs: list[Job], options: list[str], at_once: int | None, check: Callable[[], None]) -> str:
+    """Submit the runs that are neither finished nor in the queue, if `check` passes. Returns each run's state."""
     states, arrays, waiting, lines = queued(out, jobs), read_arrays(out), [], []
     for job in jobs:
         if job.is_finished():  # asked after squeue, as a run may finish and leave the queue meanwhile
@@ -241,9 +244,10 @@ def run_jobs(out: Path, jobs: list[Job], options: list[str], at_once: int | None
             states[job.folder] = past_state(job, arrays)
         lines.append(f"{job.folder}: {states[job.folder]}")
         if states[job.folder].startswith("failed"):
-            lines += [f"    {line}" for line in (f"from {job.log}:", *job.last_lines())]
+            lines += [f"    {line}" for line in (f"from {job.log}:", *last_lines(job.log))]
     lines.append(f"{list(states.values()).count('finished')} of {len(jobs)} runs are finished.")
     if waiting:
+        check()
         array = new_array(out, waiting)
         job_id = submit(array, waiting, sbatch_options(array, options, at_once))
         lines.append(f"Submitted {len(waiting)} as job {job_id}. Run this again for their state, or scancel {job_id}.")

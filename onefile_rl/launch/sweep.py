@@ -11,16 +11,18 @@ import itertools
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import filelock
 from tqdm import tqdm
 
 from onefile_rl.launch import slurm
+from onefile_rl.launch.disk import check_disk, explain
+from onefile_rl.launch.flag_check import check_flags
 from onefile_rl.launch.jobs import (
     Job,
     UsageError,
@@ -29,9 +31,11 @@ from onefile_rl.launch.jobs import (
     find_script,
     flag_names,
     folder_name,
+    last_lines,
     read_flags,
     shell_command,
 )
+from onefile_rl.launch.processes import Orphans, catch_signals, start_run, stop_runs
 
 
 def grid_axis(text: str) -> tuple[str, list[str]]:
@@ -72,18 +76,17 @@ def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
     """Run the unfinished jobs, one to a slot. Returns the exit code."""
     waiting, failed = [job for job in jobs if not job.is_finished()], []
     running: dict[int, tuple[Job, subprocess.Popen]] = {}
-    signals: list[int] = []
-    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1":
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, frame: signals.append(number))
+    signals = catch_signals()
+    orphans = Orphans()
     forwarded = 0
     try:
         with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run", disable=None) as bar:
             while running or (waiting and not signals):
-                for slot, gpu in enumerate(slots):
-                    if slot not in running and waiting and not signals:
-                        job = waiting.pop(0)
-                        running[slot] = job, job.start(gpu, len(slots))
+                free = [slot for slot in range(len(slots)) if slot not in running]
+                ready = (job for job in list(waiting) if not signals and not orphans.hold(job.folder))
+                for slot, job in zip(free, ready, strict=False):
+                    waiting.remove(job)
+                    running[slot] = job, start_run(job.command, job.log, slots[slot], len(slots))
                 if len(signals) > forwarded:
                     forwarded = len(signals)
                     for _, process in running.values():
@@ -96,20 +99,29 @@ def run_jobs(jobs: list[Job], slots: list[str | None]) -> int:
                     if process.returncode == 0 and (job.folder / "summary.json").exists():
                         job.receipt.write_text(job.flags())
                     elif not signals:
+                        check_disk(job.log)
                         failed.append(job)
                     outcome = "finished" if job.is_finished() else "failed" if job in failed else "stopped"
                     bar.update()
                     bar.write(f"{outcome}: {job.folder}")
                     sys.stdout.flush()
     finally:
-        for _, process in running.values():  # only if we failed ourselves
-            process.terminate()
+        stop_runs([process for _, process in running.values()], signals)  # any are left only after an error
     print(f"{sum(job.is_finished() for job in jobs)} of {len(jobs)} runs are finished.")
-    for job in failed:
-        print(f"\nFailed: {job.log}", *job.last_lines(), sep="\n    ", file=sys.stderr)
+    report_failures(failed)
     if signals:
         print("Run the same command to continue.")
     return 128 + signals[0] if signals else int(bool(failed))
+
+
+def report_failures(failed: list[Job]) -> None:
+    """Name each log, and show an ending that several share only once."""
+    by_ending: dict[tuple[str, ...], list[Job]] = {}
+    for job in failed:
+        by_ending.setdefault(tuple(last_lines(job.log)), []).append(job)
+    for ending, jobs in by_ending.items():
+        names = "".join(f"\nFailed: {job.log}" for job in jobs)
+        print(names, *ending, sep="\n    ", file=sys.stderr)
 
 
 def parse_args() -> argparse.Namespace:
@@ -134,6 +146,7 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--jobs", type=int, help="runs at once; default: one a core or listed GPU, or all with --slurm")
     parser.add_argument("--dry-run", action="store_true", help="print the commands or the batch script; run nothing")
+    parser.add_argument("--no-check", dest="check", action="store_false", help="start without checking the flags")
     parser.add_argument("command", nargs="+", help="after --: the script, and the flags that all runs share")
     cluster = parser.add_argument_group("on a cluster")
     cluster.add_argument("--slurm", action="store_true", help="submit what is neither finished nor queued, and return")
@@ -185,6 +198,13 @@ def check_folders(jobs: list[Job]) -> None:
             raise UsageError(f"{job.folder} ran with --{min(dropped)}: give it again, or use a new --out")
 
 
+def check_grid(args: argparse.Namespace) -> None:
+    if args.check:
+        grid = [("seed", [str(min(args.seeds))]), *args.grid]
+        axes = [[as_flags(name, value) for value in values] for name, values in grid]
+        check_flags(args.command, axes, is_remote=args.slurm)
+
+
 def sweep(args: argparse.Namespace) -> int:
     jobs = make_jobs(args)
     if args.dry_run and args.slurm:
@@ -196,20 +216,27 @@ def sweep(args: argparse.Namespace) -> int:
     if args.slurm:
         slurm.check_installed()
     check_folders(jobs)
+    args.out.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(args.out / ".lock", timeout=0)
     try:
-        args.out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-        report = slurm.run_jobs(args.out, jobs, sbatch_options(args), args.jobs) if args.slurm else None
-    except OSError as error:
-        busy = f"another sweep is using it. If none is alive, remove {lock.lock_file}"
-        cause = busy if isinstance(error, filelock.Timeout) else error
-        raise UsageError(f"cannot use --out {args.out}: {cause}") from error
-    if report:
-        print(report)
-        return 0
+    except filelock.Timeout as error:
+        remedy = f"If none is alive, remove {lock.lock_file}"
+        raise UsageError(f"cannot use --out {args.out}: another sweep is using it. {remedy}") from error
+    try:
+        if args.slurm:
+            print(slurm.run_jobs(args.out, jobs, sbatch_options(args), args.jobs, partial(check_grid, args)))
+            return 0
+        return run_here(args, jobs)
+    finally:
+        lock.release()
+
+
+def run_here(args: argparse.Namespace, jobs: list[Job]) -> int:
     for folder, state in slurm.queued(args.out, jobs).items():
         raise UsageError(f"{folder} is {state}: add --slurm, or stop the sweep's jobs with scancel first")
+    if not all(job.is_finished() for job in jobs):
+        check_grid(args)
     gpus = ",".join(args.gpus).split(",") if args.gpus else []
     count = min(len(jobs), args.jobs or len(gpus) or count_cores())
     return run_jobs(jobs, [gpus[i % len(gpus)] if gpus else None for i in range(count)])
@@ -217,7 +244,14 @@ def sweep(args: argparse.Namespace) -> int:
 
 def main() -> int:
     try:
-        return sweep(parse_args())
+        args = parse_args()
+        return sweep(args)
+    except KeyboardInterrupt:  # before any run has started
+        return 130
+    except BrokenPipeError:  # whatever read our output has gone, and --out is not at fault
+        return 1
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2
+    except OSError as error:
+        print(f"Error: {explain(error, args.out)}", file=sys.stderr)
+    return 2

@@ -1,7 +1,6 @@
 """The runs of a tuner's trials: each is a process of the user's script, and is judged by its run folder."""
 
 import csv
-import ctypes
 import itertools
 import json
 import math
@@ -17,7 +16,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from onefile_rl.launch.jobs import UsageError, flag_words, folder_name, start_run
+from onefile_rl.launch.disk import check_disk
+from onefile_rl.launch.jobs import UsageError, flag_words, folder_name
+from onefile_rl.launch.processes import Orphans, catch_signals, start_run, stop_runs
 
 QUARTERS = 4  # a run is looked at after each of these parts of its budget
 
@@ -87,12 +88,6 @@ class Run:
                 return self.task.normalize(fmean(returns)) if returns else math.nan
         return None if self.score is None else math.nan
 
-    def last_lines(self, count: int) -> list[str]:
-        """Of its output, without the frame that tyro draws round an error."""
-        text = self.log.read_text(errors="replace") if self.log.exists() else ""
-        lines = [line.strip("│╭╮╰╯─ ") for line in text.splitlines() if not line.startswith("$ ")]
-        return [line for line in lines if line][-count:]
-
 
 def last_step(episodes: Path) -> int:
     """That of the last whole row. Only the end is read, as this is asked often and the file may be huge."""
@@ -101,32 +96,25 @@ def last_step(episodes: Path) -> int:
         return int(file.read().split(b"\n")[-2].split(b",")[0])
 
 
-def die_with_parent() -> None:
-    """A tuner that is killed cannot stop its runs, so the kernel does. They continue from their last checkpoints."""
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-
-
 class Pool:
     """The runs in progress, one to a slot. A slot names its GPU, or is None."""
 
     def __init__(self, slots: list[str | None], script: Path) -> None:
         self.slots, self.script, self.source = slots, script, script.read_bytes()
         self.running: dict[int, Run] = {}
-        self.signals: list[int] = []
-        for name in "SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP":
-            if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
-                signal.signal(getattr(signal, name), lambda number, frame: self.signals.append(number))
+        self.signals = catch_signals()
+        self.orphans = Orphans()
 
     def fill(self, runs: Iterable[Run]) -> None:
         """Start as many of them as are waiting and have room."""
         free = [slot for slot in range(len(self.slots)) if slot not in self.running]
-        for slot, run in zip(free, (run for run in runs if run.is_waiting), strict=False):
+        ready = (run for run in runs if run.is_waiting and not self.orphans.hold(run.folder))
+        for slot, run in zip(free, ready, strict=False):
             if not self.script.exists() or self.script.read_bytes() != self.source:
                 raise UsageError(f"{self.script} changed during the search: restore it from a run's folder to go on")
             command = [*run.command, "--run-dir", str(run.folder)]
             run.log.parent.mkdir(parents=True, exist_ok=True)
-            prepare = die_with_parent if sys.platform == "linux" else None
-            run.process = start_run(command, run.log, self.slots[slot], len(self.slots), preexec_fn=prepare)
+            run.process = start_run(command, run.log, self.slots[slot], len(self.slots))
             self.running[slot] = run
 
     def wait(self) -> None:
@@ -143,17 +131,12 @@ class Pool:
                 run.read_result()
             else:
                 run.failure = f"exit code {code}"
+            if run.failure:
+                check_disk(run.log)  # it raises before the trial is judged, so the same command tries it again
         if self.signals:
             raise Stopped(self.signals[0])
 
     def stop(self, runs: Iterable[Run]) -> None:
-        """Give them time to save, unless a second signal comes."""
-        processes, deadline = [run.process for run in runs if run.process], time.monotonic() + 30
-        for process in processes:
-            process.terminate()
-        while any(x.poll() is None for x in processes) and len(self.signals) < 2 and time.monotonic() < deadline:
-            time.sleep(0.02)
-        for process in processes:
-            process.kill()
-            process.wait()
+        processes = [run.process for run in runs if run.process]
+        stop_runs(processes, self.signals)
         self.running = {slot: run for slot, run in self.running.items() if run.process not in processes}

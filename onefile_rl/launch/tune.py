@@ -19,7 +19,17 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from onefile_rl.launch.jobs import UsageError, count_cores, find_script, flag_names, shell_command
+from onefile_rl.launch.disk import explain
+from onefile_rl.launch.flag_check import check_flags
+from onefile_rl.launch.jobs import (
+    UsageError,
+    count_cores,
+    find_script,
+    flag_names,
+    flag_words,
+    last_lines,
+    shell_command,
+)
 from onefile_rl.launch.trials import Pool, Run, Stopped, Task
 
 
@@ -91,6 +101,7 @@ def parse_args() -> argparse.Namespace:
     add("--reruns", type=int, default=3, help="fresh seeds for the best flags; default: 3")
     add("--gpus", nargs="+", metavar="ID", help="one run on each; list one twice for two runs on it")
     add("--jobs", type=int, help="runs at once; default: one for each core, or for each listed GPU")
+    add("--no-check", dest="check", action="store_false", help="start without checking the flags")
     add("command", nargs="+", help="after --: the script, and the flags that all runs share")
     args = parser.parse_args()
     args.command[0] = find_script(args.command[0])
@@ -132,14 +143,24 @@ def rerun(args: argparse.Namespace, pool: Pool, folder: Path, flags: dict[str, A
     for task in args.envs:
         print(f"    {shell_command(Run(args, folder, flags, task, first).command)}", flush=True)
     for run in failed:
-        print(f"Failed: {run.log} ({run.failure})", *run.last_lines(3), sep="\n    ", file=sys.stderr)
+        print(f"Failed: {run.log} ({run.failure})", *last_lines(run.log), sep="\n    ", file=sys.stderr)
     return int(bool(failed))
+
+
+def check_space(args: argparse.Namespace) -> None:
+    """Every choice, both ends of every range, and every task."""
+    values: dict[str, list] = {"seed": [min(args.seeds)]}
+    for name, axis in args.space:
+        values[name] = [axis.low, axis.high] if isinstance(axis, Range) else [json.loads(x) for x in axis]
+    if args.envs[0].env_id:
+        values["env-id"] = [task.env_id for task in args.envs]
+    check_flags(args.command, [[flag_words(name, x) for x in values[name]] for name in values])
 
 
 def tune(args: argparse.Namespace, pool: Pool) -> int:
     if not importlib.util.find_spec("optuna"):
         raise UsageError("tuning needs Optuna: install the `tune` extra, or `pip install optuna`")
-    from onefile_rl.launch.search import Search  # only now, so that --help and bad flags need no Optuna
+    from onefile_rl.launch.search import Search, storage_errors  # only now, so that --help needs no Optuna
 
     lock = filelock.FileLock(args.out / ".lock", timeout=0)
     try:
@@ -148,8 +169,11 @@ def tune(args: argparse.Namespace, pool: Pool) -> int:
     except filelock.Timeout as error:
         raise UsageError(f"another tuner is using {args.out}: stop it, or use another --out") from error
     try:
-        search = Search(args, pool)
-        best = search.run()
+        if args.check:
+            check_space(args)
+        with storage_errors(args.out):
+            search = Search(args, pool)
+            best = search.run()
         print(f"Trial {best.number} is the best, with {best.value:.5g}. Its flags are in {args.out / 'best.json'}")
         return rerun(args, pool, args.out / f"rerun-{best.number}", search.flags(best))
     finally:
@@ -171,5 +195,5 @@ def main() -> int:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
     except OSError as error:
-        print(f"Error: cannot use --out {args.out} ({error}): make it writable, or use another", file=sys.stderr)
+        print(f"Error: {explain(error, args.out)}", file=sys.stderr)
     return 2

@@ -137,10 +137,37 @@ def test_an_sbatch_that_outlives_the_sweep_is_waited_for():
     assert len(text("calls").split()) == 1
 
 
+@pytest.mark.slow
+def test_a_misspelt_flag_is_explained_and_nothing_is_submitted():
+    path = programs(sbatch="echo 7 | tee -a calls", squeue="")
+    output = sweep("--slurm --seeds 1 2 -- ppo_multigpu --lerning-rate 0.1", code=2, PATH=path)
+    assert "--learning-rate" in output and not text("calls")
+
+
+@pytest.mark.slow
+def test_an_environment_that_opens_only_on_the_nodes_is_submitted():
+    script = (ROOT / "ppg.py").read_text()
+    registration = "gym.register('Node-v0', lambda: open('on the nodes'))"
+    Path("mine.py").write_text(script.replace("\n    main()\n", f"\n    {registration}\n    main()\n"))
+    assert submitted(sweep("--slurm -- mine.py --env-id Node-v0", PATH=programs(sbatch="echo 7", squeue="")))
+
+
+def script_in_the_manual():
+    (script,) = re.findall(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+    return script
+
+
+def test_the_manual_passes_the_cores_on_to_srun():
+    path = programs(srun='echo "$@" >arguments', scontrol="echo node")
+    variables = dict(PATH=path, SLURM_CPUS_PER_TASK="32")
+    subprocess.run(["bash", "-c", script_in_the_manual()], env=variables, check=True)
+    assert text("arguments").startswith("--cpus-per-task=32 ")
+
+
 def start_task(*command, job="JobId=7 Restarts=0 PreemptTime=None"):
     """Submit to nowhere, and run the batch script as Slurm would."""
     path = programs(sbatch="cat >batch.sh; echo 7", squeue="", scontrol=f'echo "$@" >>requests; echo {job}')
-    sweep("--slurm --", *command, PATH=path)
+    sweep("--slurm --no-check --", *command, PATH=path)
     variables = dict(PATH=path, SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="0")
     with (OUT / "seed=1.log").open("a") as file:
         return subprocess.Popen(["bash", "batch.sh"], env=os.environ | variables, stdout=file, stderr=file)
@@ -335,7 +362,7 @@ def test_options_reach_slurm_and_a_waiting_run_keeps_its_script(cluster):
 
 @pytest.mark.exhaustive
 def test_the_batch_script_in_the_manual(cluster, monkeypatch):
-    (script,) = re.findall(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+    script = script_in_the_manual()
     cuts = {
         "--nodes=2": "--nodes=1",
         " --gpus-per-node=4 --cpus-per-task=32": " --cpus-per-task=2",

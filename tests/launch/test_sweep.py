@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import psutil
 import pytest
 from harness import ROOT, SCRIPTS, Folder, wait_until, words
 from in_process import call
+from stored import released_script, stored
 
 from onefile_rl.launch import jobs
 from onefile_rl.launch.sweep import main
@@ -134,19 +136,23 @@ def test_a_run_that_exits_with_0_but_is_unfinished_has_failed():
 @pytest.mark.slow
 def test_failures_are_listed_and_finished_runs_are_left_alone():
     flags = "--grid gamma=0.9,2", *SMALL, "--total-timesteps 64"
-    output = sweep(*flags, code=1)
+    output = sweep("--no-check", *flags, code=1)
     assert "Failed: my runs/gamma=2,seed=1.log" in output and "--gamma must be" in output and "1 of 2" in output
     run = Folder("my runs/gamma=0.9,seed=1")
     before = run.contents()
     assert "1 of 1" in sweep("--grid gamma=0.9", *flags[1:]) and run.contents() == before
-    assert "another experiment" in sweep("--grid gamma=0.9", *flags[1:], "--ent-coef 0.5", code=1)
+    assert "another experiment" in sweep("--no-check --grid gamma=0.9", *flags[1:], "--ent-coef 0.5", code=1)
     assert "ran with --total-timesteps" in sweep("--grid gamma=0.9", *SMALL, code=2)
     assert "another script" in sweep("--grid gamma=0.9 --", ROOT / "ppo.py", code=2)
 
 
 @pytest.mark.slow
 def test_ctrl_c_checkpoints_and_the_sweep_continues():
-    flags = "--seeds 1 2 3 --jobs 2", *SMALL, "--env-id probes:Counter-v0 --vectorization async --log-interval 0"
+    flags = (
+        "--no-check --seeds 1 2 3 --jobs 2",
+        *SMALL,
+        "--env-id probes:Counter-v0 --vectorization async --log-interval 0",
+    )
     runs = [Folder(f"my runs/seed={seed}") for seed in (1, 2, 3)]
     with subprocess.Popen([*SWEEP, *words(flags), "--total-timesteps", "1e9"], start_new_session=True) as process:
         try:
@@ -160,3 +166,96 @@ def test_ctrl_c_checkpoints_and_the_sweep_continues():
     rows = runs[0].episodes()
     assert "3 of 3" in sweep(*flags, f"--total-timesteps {len(rows) + 16}")
     assert (runs[0].episodes()[:-16] == rows).all()
+
+
+def logs():
+    return list(Path("my runs").glob("*.log"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("version", "flags", "cause"),
+    [
+        ("today", "--grid gamma=0.9,0.99,2", "--gamma must be"),
+        ("0.2.0", "--grid activation=tanh,rleu", "invalid choice"),
+        pytest.param("0.1.0", "--grid lerning-rate=0.1", "Unrecognized option", marks=pytest.mark.exhaustive),
+        pytest.param("today", "--grid env-id=CartPole-v1,Pendlum-v1", "cannot find", marks=pytest.mark.exhaustive),
+        pytest.param("0.2.0", """--grid 'env-kwargs={},{"gg": 1}'""", "unexpected", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_misspelling_is_explained_once_before_any_run_starts(version, flags, cause):
+    scripts = {"today": ROOT / "ppo.py", "0.2.0": released_script("ppo"), "0.1.0": stored(1) / "ppo/ppo.py"}
+    shutil.copy(scripts[version], "mine.py")
+    output = sweep("--seeds 1 2 3", flags, "-- mine.py", code=2)
+    assert output.count(cause) == 1 and not logs(), output
+    assert set(os.listdir()) == {"mine.py", "my runs"}
+
+
+# Runs until the file `go` appears, and holds its folder as the scripts do. It takes no notice of SIGTERM.
+STUBBORN = """
+import os, signal, sys, time, filelock
+signal.signal(signal.SIGTERM, lambda *_: open("told", "w").close())
+os.makedirs(folder := sys.argv[-1], exist_ok=True)
+with filelock.FileLock(folder + "/.lock", timeout=0):
+    open("started", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    open(folder + "/summary.json", "w").close()
+"""
+
+
+@pytest.fixture
+def start():
+    Path("mock.py").write_text(STUBBORN)
+    go = Path("go").absolute()
+    processes = []
+
+    def start(*prefix):
+        command = [*prefix, *SWEEP, "--seeds", "1", "2", "--jobs", "1", "mock.py"]
+        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        wait_until(Path("started").exists)
+        return processes[-1]
+
+    yield start
+    go.touch()
+    for process in processes:
+        process.communicate()
+
+
+@pytest.mark.parametrize(("prefix", "code"), [(["nohup"], 0), (["env", "--default-signal=HUP"], 129)])
+def test_sighup_stops_a_sweep_unless_it_is_under_nohup(start, prefix, code):
+    process = start(*prefix)
+    process.send_signal(signal.SIGHUP)
+    Path("go").touch()
+    assert process.wait(30) == code
+
+
+def test_the_run_of_a_killed_sweep_is_told_to_stop_and_is_waited_for(start):
+    start().kill()
+    wait_until(Path("told").exists, timeout=10)
+    second = start()
+    assert "seed=1" in second.stdout.readline()
+    Path("go").touch()
+    assert "2 of 2" in second.stdout.read() and second.wait(30) == 0
+
+
+def test_an_ending_that_failed_runs_share_is_shown_once():
+    Path("mock.py").write_text("raise SystemExit('the cause')")
+    output = sweep("--seeds 1 2 -- mock.py", code=1)
+    assert output.count("the cause") == 1 and output.count("Failed: ") == 2
+
+
+@pytest.mark.parametrize("place", ["run", "log"])
+def test_a_full_disk_stops_the_sweep_with_one_message(place):
+    Path("mock.py").write_text(
+        "import os, sys\nos.makedirs(sys.argv[-1], exist_ok=True)\n"
+        "with open('run', 'w') as file: file.write('x')\n"
+        "open(sys.argv[-1] + '/summary.json', 'w')"
+    )
+    Path("my runs").mkdir()
+    full = Path("run" if place == "run" else "my runs/seed=1.log")
+    full.symlink_to("/dev/full")
+    output = sweep("--seeds 1 2 --jobs 1 -- mock.py", code=2)
+    assert len(output.splitlines()) == 1 and "No space left" in output and len(logs()) == 1
+    full.unlink()
+    assert "2 of 2" in sweep("--seeds 1 2 -- mock.py")

@@ -2,6 +2,7 @@ import json
 import math
 import os
 import re
+import resource
 import shlex
 import shutil
 import signal
@@ -287,7 +288,7 @@ def test_a_copy_of_ppo_from_a_misspelt_flag_to_the_pasted_command(start):
     shutil.copy(ROOT / "ppo.py", "my ppo.py")
     script = "-- 'my ppo.py' --total-timesteps 3000 --log-interval 0 --num-envs 2 --eval-episodes 0 --no-cuda"
     output = tune("--jobs 1 --space lerning-rate=1e-4:1e-2:log", script, code=2)
-    assert "--learning-rate" in output and len(trials()) == 1
+    assert "--learning-rate" in output and not (OUT / "search").exists()
 
     space = "learning-rate=1e-3:1e-2:log norm-adv=false 'mlp-layers=8 4,6 4' init-log-std=-2e-5:-1e-5"
     flags = "--trials 1 --reruns 1 --space", space, """'env-kwargs={"max_episode_steps": 50}'""", script
@@ -295,7 +296,7 @@ def test_a_copy_of_ppo_from_a_misspelt_flag_to_the_pasted_command(start):
     wait_until(lambda: (run.path / "episodes.csv").exists() and (run.path / "episodes.csv").stat().st_size > 99)
     process.terminate()
     assert process.wait(30) == 143 and 0 < (step := run.step()) < 3000
-    output = tune(*flags)
+    output = tune("--no-check", *flags)
     assert f"from step {step:,}" in Path(f"{run.path}.log").read_text()
     assert [trial.value for trial in trials()] == [pytest.approx(run.episodes()[-100:, 1].mean())]
     assert best() == {name: run.json("config")["args"][name.replace("-", "_")] for name in best()} and len(best()) == 5
@@ -305,3 +306,55 @@ def test_a_copy_of_ppo_from_a_misspelt_flag_to_the_pasted_command(start):
     (pasted,) = map(Folder, Path("runs").iterdir())
     assert pasted.json("summary")["train_return"] == pytest.approx(fresh_score(output), abs=1e-3)
     assert shlex.split(command)[-2:] == ["--seed", "2"]
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(f'Error: {error}')", "raise error"])
+def test_a_full_disk_uses_up_no_trial(ending):
+    toy(
+        "error = OSError(28, os.strerror(28))",
+        f"if trial >= 1 and os.path.exists('full'): {ending}",
+        "return x if trial != 1 else sys.exit('its own fault')",
+    )
+    flags = "--trials 3 --jobs 1 --reruns 0 --space x=0.0:1.0 -- toy.py"
+    Path("full").touch()
+    output = tune(flags, code=2)
+    assert output.count("No space left") == 1 and "failed" not in output
+    Path("full").unlink()
+    tune(flags)  # the old complaint in the log of trial 1 is not held against the disk
+    assert [trial.state.name for trial in trials()] == ["COMPLETE", "PRUNED", "COMPLETE"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [20_000, 500_000])
+def test_no_room_for_the_study_or_for_a_run_that_cannot_say_so(limit):
+    """A limit on the size of files stands in for the disk. The first is too low for study.db."""
+    toy("if os.path.exists('full'): os._exit(1)", "return x")
+    flags = "--trials 2 --jobs 1 --reruns 0 --space x=0.0:1.0 -- toy.py"
+    Path("full").touch()
+    result = subprocess.run(
+        [*TUNE, *words([flags])],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    assert result.returncode == 2 and len(result.stderr.splitlines()) == 1, result.stderr
+    Path("full").unlink()
+    tune(flags)
+    assert [trial.state.name for trial in trials()] == ["COMPLETE"] * 2
+
+
+def test_a_study_that_fills_up_on_the_way(monkeypatch):
+    def connect(path):
+        connection = real(path)
+        connection.execute("PRAGMA max_page_count = 1")  # it may not grow
+        return connection
+
+    toy("return 0")
+    flags = "--jobs 1 --reruns 0 --space", *(f"{name * 500}=0.0:1.0" for name in "abc"), "-- toy.py"
+    tune("--trials 1", *flags)
+    real = sqlite3.connect
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", connect)
+        assert tune("--trials 3", *flags, code=2).count("database or disk is full") == 1
+    tune("--trials 3", *flags)
+    assert [trial.state.name for trial in trials()] == ["COMPLETE"] * 3
