@@ -9,6 +9,7 @@ import argparse
 import importlib.util
 import logging
 import re
+import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -17,11 +18,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import keystr
 
 from onefile_rl.launch.jobs import SCRIPTS
 from onefile_rl.policy.graph import Graph, build, named_parts
 
 STOCK_FOLDER = Path(__file__).resolve().parents[2]  # of the four scripts, in a clone and in site-packages alike
+OPSET = 18  # the oldest that torch's exporter writes
+EPISODES = [(1, 6), (7, 6), (2, 300)]  # of the check: how many side by side, and for how many steps
+GREEDY = "It takes the greedy action, which can score far below the sampled actions of training and evaluation."
 
 
 class ExportError(Exception):
@@ -68,11 +73,26 @@ def load(run: Path, chosen: Path | None) -> tuple[Any, Any]:
     return module if hasattr(module, "extra") else stock, policy  # a copy of version 0.2.0 predates this package
 
 
-def export(graph: Graph) -> bytes:
-    from onnxscript import opset18
+def translations() -> dict[Any, Any]:
+    """For the operations that torch's exporter or onnxruntime lacks."""
+    from onnxscript import ir
+    from onnxscript import opset18 as op
 
-    lacking: Any = {torch.ops.aten.fmax.default: lambda x, y: opset18.Max(x, y)}  # the clip of an action to its bounds
-    lacking |= {torch.ops.aten.fmin.default: lambda x, y: opset18.Min(x, y)}
+    def where(condition: Any, x: Any, y: Any) -> Any:
+        if x.dtype == ir.DataType.BOOL:
+            return op.Or(op.And(condition, x), op.And(op.Not(condition), y))
+        return op.Where(condition, x, y)
+
+    return {
+        torch.ops.aten.fmax.default: lambda x, y: op.Max(x, y),  # the clip of an action to its bounds
+        torch.ops.aten.fmin.default: lambda x, y: op.Min(x, y),
+        torch.ops.aten.where.self: where,
+    }
+
+
+def export(graph: Graph) -> bytes:
+    import onnx
+
     examples = tuple(map(torch.from_numpy, graph.sample(3, np.random.default_rng(0)).values()))
     batch = torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the packages that it could also export
@@ -84,7 +104,8 @@ def export(graph: Graph) -> bytes:
                 input_names=list(graph.inputs),
                 output_names=list(graph.outputs),
                 dynamic_shapes=(tuple({0: batch} for _ in examples),),
-                custom_translation_table=lacking,
+                opset_version=OPSET,
+                custom_translation_table=translations(),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -95,6 +116,8 @@ def export(graph: Graph) -> bytes:
     model = program.model_proto
     for each in model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info:
         del each.metadata_props[:]  # tracebacks, with this machine's paths
+    model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.doc_string = GREEDY
     return model.SerializeToString()
 
 
@@ -103,27 +126,50 @@ def check(model: bytes, graph: Graph, policy: Any) -> None:
     import onnxruntime
 
     rng = np.random.default_rng(1)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     try:
-        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors have no base of their own
         raise ExportError(f"onnxruntime cannot run this policy ({error}): use load_policy") from error
-    for count in 1, 2, 7:
+    for count, length in EPISODES:
         policy.reset()
         state = {"state": graph.sample(count, rng)["state"]} if graph.kept else {}
-        for step in range(6):
-            if step == 4 and state:
+        for step in range(length):
+            if step == length * 2 // 3:
                 policy.reset([0])
-                state["state"][0] = 0
+                if state:
+                    state["state"][0] = 0
             given = graph.sample(count, rng) | state
             results = dict(zip(graph.outputs, session.run(list(graph.outputs), given), strict=True))
-            state = {"state": results["next_state"]} if state else {}
             action = policy(build(graph.seen, given, "obs"), action_mask=given.get("action_mask"), batched=True)
             for name, expected in named_parts(graph.script, action, "action").items():
                 if not agree(results[name], expected, graph.outputs[name]):
-                    raise ExportError(
-                        f"the file's {name} is {results[name].tolist()} where load_policy gives {expected.tolist()}, "
-                        "so nothing is written: does the policy keep or draw anything outside its `state`?"
-                    )
+                    raise mismatch(name, results[name], expected, step)
+            if state:
+                entries = graph.entries_of(policy.memory)
+                check_state(graph, results["next_state"], entries, step)
+                # Both go on from the same numbers, or rounding would grow until they part.
+                state["state"] = graph.pack(entries).numpy()
+
+
+def check_state(graph: Graph, state: np.ndarray, entries: list[torch.Tensor], step: int) -> None:
+    for index, actual in graph.unpack(torch.from_numpy(state)).items():
+        expected = entries[index]
+        if expected.is_floating_point():
+            is_same = torch.allclose(actual.double(), expected.double(), rtol=1e-3, atol=1e-3, equal_nan=True)
+        else:
+            is_same = bool((actual == expected).all())
+        if not is_same:
+            raise mismatch(f"memory{keystr(graph.paths[index])}", actual, expected, step)
+
+
+def mismatch(name: str, actual: Any, expected: Any, step: int) -> ExportError:
+    return ExportError(
+        f"at step {step}, the file's {name} is {actual.tolist()!s:.200} where load_policy gives "
+        f"{expected.tolist()!s:.200}, so nothing is written: does the policy keep or draw anything outside its "
+        "`state`, or keep a number in it that float32 cannot hold?"
+    )
 
 
 def agree(actual: np.ndarray, expected: np.ndarray, space: Any) -> bool:
@@ -147,13 +193,18 @@ def main() -> int:
             raise ExportError(f"{missing[0]} is missing: install the extra, with pip install '.[export]'")
         script, policy = load(args.run, args.script)
         graph = Graph(script, policy.agent, policy.args)
-        check(model := export(graph), graph, policy)
+        model = export(graph)
+        with script.caller_undisturbed():
+            torch.set_num_threads(1)  # on a busy machine, threads make each small step wait
+            check(model, graph, policy)
         args.out.parent.mkdir(parents=True, exist_ok=True)
         script.write_atomically(args.out, model)
     except (ExportError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     print(f"Wrote {args.out}, which acts as load_policy does.")
+    print(GREEDY)
+    print(f"To score that, give the script: --run-dir {shlex.quote(str(args.run))} --eval-only --eval-greedy")
     for kind, arrays in ("input", graph.inputs), ("output", graph.outputs):
         for name, space in arrays.items():
             print(f"  {kind:7}{name:20} {space.dtype!s:8} [{', '.join(map(str, ['batch', *space.shape]))}]")

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from onefile_rl.envs.mask_layout import MaskLayout
-from onefile_rl.envs.tensor_spaces import CPU, TensorActions, TensorPart, for_rows
+from onefile_rl.envs.tensor_spaces import CPU, TensorActions, TensorPart
 from onefile_rl.policy.trained import TrainedPolicy
 from onefile_rl.script import Agent, Args, Script
 
@@ -45,33 +46,71 @@ class Graph(nn.Module):
         self.agent = self.policy.agent
         self.parts = {name_of("obs", part.path): TensorPart(part, CPU) for part in self.policy.parts}
         self.actions = TensorActions(script, self.policy.actions, CPU)
+        for part in self.actions.parts:
+            if isinstance(part.space, spaces.Box) and part.dtype in (torch.float16, torch.float32):
+                for name in "centre", "radius", "low", "high":  # many runtimes have no float64
+                    setattr(part, name, getattr(part, name).float())
         self.inputs = {name: each.part.space for name, each in self.parts.items()}
         self.outputs = named_parts(script, taken, "action")
         if args.mask_actions:
             self.masks = MaskLayout(script, self.policy.actions, "the export", may_wait=False)
             given = {name: part for name, part in named_parts(script, self.seen, "obs").items() if is_mask(name)}
             self.inputs |= given or {"action_mask": spaces.Box(0, 1, (self.masks.size,), np.bool_)}
-        self.first, self.layout = pytree.tree_flatten(self.policy.first_memory(1))  # `start` comes first
-        self.kept = self.find_memory() if self.policy.has_memory else []
+        first_memory = self.policy.first_memory(1)
+        self.first, self.layout = pytree.tree_flatten(first_memory)  # `start` comes first
+        self.paths = [path for path, _ in pytree.tree_leaves_with_path(first_memory)]
+        self.kept = self.find_memory()
         if self.kept:
             self.inputs["state"] = spaces.Box(0, 0, (sum(self.first[i].numel() for i in self.kept),))
             self.outputs["next_state"] = self.inputs["state"]
 
     @torch.no_grad()
     def find_memory(self) -> list[int]:
-        """The entries that reach the action, which a critic's own memory does not. A NaN shows where one goes."""
-        step = self.encode(pytree.tree_map(torch.from_numpy, self.sample(1, np.random.default_rng(0))))
-        kept = []
-        for index, first in enumerate(self.first):
-            entries = [~self.first[0], *self.first[1:]]
-            entries[index] = first * torch.nan if first.is_floating_point() else first
-            memory = pytree.tree_unflatten(entries, self.layout)
-            for _ in self.first:  # it may pass through the others on its way
-                distribution, _, memory["state"] = self.agent(step | memory)
-                if not first.is_floating_point() or distribution.log_prob(self.first[1]).isnan().any():
-                    kept.append(index)
-                    break
-        return kept
+        """The entries from which data flows to an action, now or later. A critic's own memory is not among them."""
+        step = self.encode(pytree.tree_map(torch.from_numpy, self.sample(2, np.random.default_rng(0))))
+
+        def decide(entries: list[Tensor], step: dict[str, Any]) -> list[Tensor]:
+            action, memory = self.policy.decide(step | pytree.tree_unflatten(entries, self.layout), True)
+            return [action, *self.entries_of(memory)]
+
+        # Copies, as one tensor in two places would be traced as one input.
+        entries = [x.clone() for x in self.entries_of(self.policy.first_memory(2))]
+        try:  # without writes in place, all flow of data shows as edges
+            traced = make_fx(torch.func.functionalize(decide))(entries, step).graph
+        except Exception:  # then nothing can be ruled out
+            return list(range(len(entries))) if self.policy.has_memory else []
+        inputs = traced.find_nodes(op="placeholder")[: len(entries)]
+        action, *results = pytree.tree_leaves(traced.output_node().args)
+        sources = dict(zip(inputs, results, strict=True))  # each entry comes from the previous step's result
+        needed = set()
+        pending = [action]
+        while pending:
+            node = pending.pop()
+            if node not in needed:
+                needed.add(node)
+                pending += [sources[node]] if node in sources else node.all_input_nodes
+        kept = {index for index, node in enumerate(inputs) if node in needed}
+        return sorted(kept | {0}) if kept else []
+
+    def entries_of(self, memory: dict[str, Any]) -> list[Tensor]:
+        """In the order of the first memory's, whatever the order in which the agent returns its state."""
+        by_path = dict(pytree.tree_leaves_with_path(memory))
+        return [by_path[path] for path in self.paths]
+
+    def pack(self, entries: list[Tensor]) -> Tensor:
+        """The file's `state`. Its first column says that the episode is under way, so that zeros are a start."""
+        entries = [~entries[0], *entries[1:]]
+        return torch.cat([entries[i].reshape(entries[i].shape[0], -1).float() for i in self.kept], 1)
+
+    def unpack(self, state: Tensor) -> dict[int, Tensor]:
+        """The reverse of `pack`: the entries that it holds, by their index."""
+        pieces = state.split([self.first[i].numel() for i in self.kept], 1)
+        entries = {}
+        for index, piece in zip(self.kept, pieces, strict=True):
+            first = self.first[index]
+            entries[index] = piece.reshape(-1, *first.shape[1:]).to(first.dtype)
+        entries[0] = ~entries[0]
+        return entries
 
     def encode(self, given: dict[str, Tensor]) -> dict[str, Any]:
         step: dict[str, Any] = {"obs": {each.part.key: each.encode(given[name]) for name, each in self.parts.items()}}
@@ -84,18 +123,15 @@ class Graph(nn.Module):
         given = dict(zip(self.inputs, tensors, strict=True))
         count = tensors[0].shape[0]
         entries = [x.expand(count, *x.shape[1:]) for x in self.first]  # `start`, `last_action`, then the state's
-        if self.kept:  # its first column says that the episode is under way, so that zeros are a start
-            pieces = given["state"].split([self.first[i].numel() for i in self.kept], 1)
-            start = given["state"][:, 0] == 0
-            for index, piece in list(zip(self.kept, pieces, strict=True))[1:]:
-                piece = piece.reshape(entries[index].shape).to(entries[index].dtype)
-                entries[index] = torch.where(for_rows(start, piece), entries[index], piece)
-            entries[0] = start
+        if self.kept:
+            is_start = given["state"][:, :1] == 0
+            state = torch.where(is_start, self.pack(self.first), given["state"])
+            for index, entry in self.unpack(state).items():
+                entries[index] = entry
         action, memory = self.policy.decide(self.encode(given) | pytree.tree_unflatten(entries, self.layout), True)
         results = list(named_parts(self.script, self.actions.to_env(action), "action").values())
         if self.kept:
-            entries = pytree.tree_leaves(memory | {"start": ~memory["start"]})
-            results.append(torch.cat([entries[i].reshape(count, -1).float() for i in self.kept], 1))
+            results.append(self.pack(self.entries_of(memory)))
         return tuple(results)
 
     def sample(self, count: int, rng: np.random.Generator) -> Arrays:

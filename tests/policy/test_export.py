@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from copies import named_copy
+from copies import edited, named_copy
 from diaries import assert_same_action, evaluated_episodes
 from drawn import TASK, nested, simple_spaces
 from format_1 import NETWORKS
@@ -78,6 +79,50 @@ def test_the_file_acts_as_evaluation_did(kind, capsys):
     printed = capsys.readouterr().out
     assert all(f"put {name} " in printed.replace("  ", " ") for name in inputs + outputs) and "Executing" not in printed
     assert str(ROOT).encode() not in Path("policy.onnx").read_bytes()
+    assert "--eval-only --eval-greedy" in printed
+    model = onnx.shape_inference.infer_shapes(onnx.load("policy.onnx"))
+    onnx.checker.check_model(model)
+    assert model.ir_version <= 8 and [x.version for x in model.opset_import] == [18]
+    types = {x.type.tensor_type.elem_type for x in model.graph.value_info}
+    assert onnx.TensorProto.DOUBLE not in types | {x.data_type for x in model.graph.initializer}
+    if python := os.environ.get("OLD_ONNXRUNTIME_PYTHON"):  # that of a virtual environment with, say, version 1.17
+        subprocess.run([python, "-c", "import onnxruntime; onnxruntime.InferenceSession('policy.onnx')"], check=True)
+
+
+def with_memory(first, step):
+    """A copy whose memory holds more: `first` are the new entries, and `step` sets `more` and may change `hidden`."""
+    returned = '        return hidden, {"hidden": hidden, "cell": cell}'
+    lines = [*step, 'return hidden, {**more, "hidden": hidden, "cell": cell}']  # in another order than at first
+    script = edited(
+        ('{"hidden": zeros, "cell": zeros}', f'{{"hidden": zeros, "cell": zeros, {first}}}'),
+        (returned, "\n".join(f"        {line}" for line in lines)),
+    )
+    flags = "--env-id Pendulum-v1 --lstm-size 4 --total-timesteps 32", {"max_episode_steps": 70}
+    return script.train(PPO.small(), *flags, folder="run").path
+
+
+def test_memories_of_every_type_that_matter_only_late():
+    first = '"age": zeros[:, :1], "count": zeros[:, 0].long(), "seen": zeros[:, :1] > 0'
+    step = [
+        'age = state["age"] * keep + 1',
+        'count = state["count"] * ~start + 1',
+        'seen = torch.where(start[:, None], ~start[:, None], state["seen"] | (count[:, None] == 50))',
+        "hidden = hidden + (age > 40).float() - 2 * seen.float()",
+        'more = {"seen": seen, "count": count, "age": age}',
+    ]
+    run = with_memory(first, step)
+    session = exported(run)
+    assert session.get_inputs()[-1].shape == ["batch", 1 + 1 + 2 * 4 + 3]
+    check_against_evaluation(export.import_script(Path("my_ppo.py")), run, session)
+
+
+def test_a_state_that_goes_wrong_late_is_refused_though_the_actions_agree(capsys):
+    step = [
+        'more = {"count": state["count"] * keep + 200_001}',  # float32 holds it for 83 steps
+        'hidden = hidden + (more["count"] < 0).float()',
+    ]
+    exported(with_memory('"count": zeros[:, :1].long()', step), code=2)
+    assert "count" in capsys.readouterr().err and not Path("policy.onnx").exists()
 
 
 def test_the_critic_is_left_out_with_its_memory_and_its_observations():
