@@ -40,7 +40,7 @@ def storage_errors(out: Path) -> Iterator[None]:
         cause: BaseException | None = error
         while cause and not isinstance(cause, sqlite3.OperationalError):
             cause = cause.__cause__ or cause.__context__
-        if not cause or not cause.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+        if not getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
             raise
         raise UsageError(f"cannot write {out}/search/study.db ({cause}): if the disk is full, {REMEDY}") from error
 

@@ -178,7 +178,7 @@ def logs():
     [
         ("today", "--grid gamma=0.9,0.99,2", "--gamma must be"),
         ("0.2.0", "--grid activation=tanh,rleu", "invalid choice"),
-        pytest.param("0.1.0", "--grid lerning-rate=0.1", "Unrecognized option", marks=pytest.mark.exhaustive),
+        pytest.param("0.1.0", "--grid lerning-rate=0.1", "--learning-rate", marks=pytest.mark.exhaustive),
         pytest.param("today", "--grid env-id=CartPole-v1,Pendlum-v1", "cannot find", marks=pytest.mark.exhaustive),
         pytest.param("0.2.0", """--grid 'env-kwargs={},{"gg": 1}'""", "unexpected", marks=pytest.mark.exhaustive),
     ],
