@@ -46,8 +46,9 @@ def peer_on_spread(seed: int) -> float:
     game = parallel_env()
     game.reset(seed=seed)
     envs = supersuit.pettingzoo_env_to_vec_env_v1(game)
-    envs = VecMonitor(supersuit.concat_vec_envs_v1(envs, 8, num_cpus=1, base_class="stable_baselines3"))
-    envs.venv.venv.reset(seed=seed)  # or the eight copies would play alike
+    envs = supersuit.concat_vec_envs_v1(envs, 8, num_cpus=1, base_class="stable_baselines3")
+    envs.venv.reset(seed=seed)  # or the eight copies would play alike
+    envs = VecMonitor(envs)
     model: Any = PPO("MlpPolicy", envs, learning_rate=1e-3, batch_size=256, stats_window_size=LAST_EPISODES)
     model.learn(SPREAD_STEPS - 2048 * envs.num_envs // 2)  # it finishes its rollout
     return fmean(episode["r"] for episode in model.ep_info_buffer)
@@ -63,7 +64,7 @@ def spread(seeds: list[int]) -> None:
     for seed in seeds:
         for name, trainer in trainers.items():
             start = time.process_time()
-            score = trainer(seed)  # type: ignore[operator]
+            score = trainer(seed)
             print_row(name, str(seed), f"{score:.1f}", f"{time.process_time() - start:.0f}")
 
 

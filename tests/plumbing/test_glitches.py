@@ -63,7 +63,7 @@ def test_rare_rewards_keep_their_ratio_from_one_rollout_to_the_next(script, step
         return result[-1, 0].item()
 
     scaler = script.module.RewardScaler(0.99)
-    for _ in range(6 if step_reward else 1):  # beside usual rewards, it must first show that it is no glitch
+    for _ in range(9 if step_reward else 1):  # it counts as 20 usual rewards, then twice as many: 0.2 x 2 ** 9 > 100
         scaled(100), scaled(step_reward)
     assert scaled(100) / scaled(25) == pytest.approx(4, rel=0.05)
 

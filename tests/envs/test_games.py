@@ -1,0 +1,135 @@
+"""PettingZoo games: the bookkeeping, on games with known answers, and the rest of the product on them."""
+
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from harness import Folder, Setup, every_script, frames, plumbing, refused, trained, wait_until
+from launchers import SMALL, succeed, torchrun
+from small_games import Nim
+
+from onefile_rl.training import self_play
+
+pytestmark = plumbing
+RELAY, LEDGER, NIM = (f"--env-id small_games:{name}" for name in ("Relay", "Ledger", "Nim"))
+LEDGER, NIM = (f"{flags} --mask-actions" for flags in (LEDGER, NIM))
+
+
+def records(run):
+    return Counter(map(tuple, run.episodes()[:, 1:3].tolist()))
+
+
+@every_script
+@pytest.mark.parametrize("flags", ["", "--lstm-size 4 --critic-obs state --mask-actions"], ids=["ippo", "mappo"])
+def test_each_agent_s_steps_count_once_and_pay_that_agent(script, flags):
+    run = Folder(trained(script, RELAY, flags, "--eval-episodes 6", {"masked": bool(flags)}))
+    assert records(run) == {(1, 1): 16, (20, 2): 16, (300, 3): 16} and run.step() == 96
+    assert run.json("eval")["returns"] == [1, 20, 300] * 2
+    script.module.train(script.module.Args(run_dir=run.path, total_timesteps=192))
+    assert set(records(run).values()) == {32}
+
+
+def test_an_agent_that_has_left_gets_no_weight_and_a_time_limit_bootstraps(script):
+    setup = Setup(script, RELAY, "--num-envs 1 --num-steps 5 --no-norm-reward --gamma 0.5 --gae-lambda 0")
+    rollout = setup.collect()
+    assert rollout["valid"].T.int().tolist() == [[1, 0, 0, 0, 1], [1, 1, 0, 0, 1], [1, 1, 1, 0, 1]]
+    assert rollout["start"][4].all() and not rollout["start"][1:4, 2].any()
+    returns = setup.batch(rollout)["return"]
+    assert [returns[0, 0].item(), returns[1, 1].item()] == pytest.approx([1, 10])
+    assert rollout["obs"]["obs/observation"][3, 2] == 3
+    assert returns[2, 2].item() == pytest.approx(100 + 0.5 * rollout["value"][3, 2].item())
+
+
+def test_an_agent_may_join_late_and_a_game_may_be_cut_short(script):
+    assert records(Folder(trained(script, RELAY, {"late": True}))) == {(1, 1): 16, (20, 2): 16, (300, 3): 16}
+    assert set(records(Folder(trained(script, RELAY, {"max_episode_steps": 2})))) == {(1, 1), (20, 2), (200, 2)}
+
+
+@every_script
+def test_the_policy_knows_which_agent_it_is(script):
+    policy = script.module.load_policy(trained(script, RELAY, "--total-timesteps 3000", {"coded": True}))
+    assert [policy({"observation": np.zeros(1), "agent": agent}) for agent in range(3)] == [0, 1, 2]
+
+
+def test_only_the_critic_sees_the_state(script):
+    setup = Setup(script, RELAY, "--critic-obs state")
+    batch = setup.batch()
+    other = batch | {"obs": batch["obs"] | {"obs/state": batch["obs"]["obs/state"] + 1}}
+    (policy, value), (same_policy, other_value) = setup.outputs(batch), setup.outputs(other)
+    assert batch["obs"]["obs/state"][:3, 0].tolist() == [[0, 3], [1, 2], [2, 1]]
+    assert torch.equal(policy.log_probs, same_policy.log_probs) and (value != other_value).all()
+
+
+@every_script
+@pytest.mark.parametrize("lstm_size", [0, 4])
+def test_in_turns_each_reward_goes_to_its_player_in_either_seat(script, lstm_size):
+    run = Folder(trained(script, LEDGER, f"--eval-episodes 4 --lstm-size {lstm_size}"))
+    assert set(records(run)) == {(11111, 3), (-22222, 2)} and max(records(run).values()) < 1.3 * min(
+        records(run).values()
+    )
+    assert sorted(run.json("eval")["returns"]) == [-22222] * 2 + [11111] * 2 and run.json("eval")["success_rate"] == 0.5
+
+
+def test_a_move_is_paid_all_that_comes_before_the_next(script):
+    rollout = Setup(script, LEDGER, "--num-envs 2 --num-steps 3").collect()
+    assert sorted(rollout["reward"].T.tolist()) == [[-22, -22200, 0], [111, 1000, 10000]]
+
+
+def test_self_play_finds_the_winning_moves_and_keeps_a_bounded_pool(script, monkeypatch):
+    monkeypatch.setattr(self_play, "SNAPSHOT_STEPS", 500)
+    flags = "--num-envs 32 --total-timesteps 15000 --hidden-size 32 --learning-rate 5e-3 --eval-episodes 100"
+    run, game = Folder(trained(script, NIM, flags)), Nim()
+    policy, moves = script.module.load_policy(run.path), []
+    for stones in 10, 7, 6, 5, 3, 2, 1:
+        game.t = 10 - stones
+        moves.append(stones - 1 - policy(game.observe("first")))
+    assert moves == [8, 4, 4, 4, 0, 0, 0] and run.json("eval")["success_rate"] > 0.85
+    steps = [each["step"] for each in run.checkpoint()["progress"]["opponents"]]
+    assert len(steps) == 10 and steps[0] == 0 and steps[-1] > 14_000 and np.diff(steps).max() < 4000
+    assert run.chart("charts/win_rate_against_random")[-3:, 1].mean() > 0.85
+    assert 0.4 < run.chart("charts/win_rate_against_pool")[-10:, 1].mean() < 0.85
+
+
+def snapshot_often():
+    self_play.SNAPSHOT_STEPS = 100
+
+
+def test_the_pool_survives_a_kill(script):
+    flags = script.small(), NIM, "--total-timesteps 1e9 --checkpoint-interval 0 --run-dir run"
+    job, run = script.start(*flags, prepare=snapshot_often), Folder("run")
+    wait_until(lambda: run.step() > 400)
+    job.signal(signal.SIGKILL)
+    job.wait()
+    pool = run.checkpoint()["progress"]["opponents"]
+    script.run(f"--run-dir run --total-timesteps {run.step() + 1}")
+    assert len(pool) > 3
+    torch.testing.assert_close(run.checkpoint()["progress"]["opponents"], pool, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("game", [RELAY, NIM])
+def test_curves_and_video(script, game):
+    run = script.train(script.small(), game, "--eval-episodes 2 --eval-interval 40 --capture-video")
+    assert len(run.chart("eval/episodic_return")) >= 2 and Folder(run.path / "best").step() > 0
+    assert len(frames(max(run.path.glob("videos/*.mp4")))) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("game", [RELAY, pytest.param(LEDGER, marks=pytest.mark.exhaustive)])
+def test_two_ranks(game):
+    run = succeed(torchrun(2, SMALL, game, "--eval-episodes 2"))
+    assert set(records(run)) in ({(1, 1), (20, 2), (300, 3)}, {(11111, 3), (-22222, 2)})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([RELAY, {"odd": True}], "pad_observations_v0"),
+        ([RELAY, "--vectorization async"], "--vectorization"),
+        (["--env-id mpe2.simple_spread_v4:env"], "parallel_env"),
+        (["--env-id collections:OrderedDict"], "PettingZoo game"),
+    ],
+)
+def test_refusals(script, flags, message):
+    assert message in refused(script, *flags)
