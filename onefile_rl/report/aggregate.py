@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onefile_rl.report.errors import InputError
 from onefile_rl.report.estimates import Estimate, estimate, improvement, iqm, mean, optimality_gap
 from onefile_rl.report.groups import Group
 from onefile_rl.report.measures import Metric
-from onefile_rl.report.run_folders import InputError
 
 STATISTICS = {"IQM": iqm, "Mean": mean, "Optimality gap": optimality_gap}
 Methods = dict[str, dict[str, Group]]
@@ -30,9 +30,9 @@ class Comparison:
 def compare(methods: Methods, given: Ranges, metric: Metric, names: dict[str, str]) -> Comparison:
     """`methods` holds each label's groups by task, and `names` what to call tasks other than by their ids."""
     names = {task: names.get(task, task) for groups in methods.values() for task in groups}
-    ranges, remarks = choose_ranges(methods, given, metric.window, names)
+    ranges, remarks = choose_ranges(methods, given, names)
     scores = {
-        label: [(groups[task].finals(metric.window) - low) / (high - low) for task, (low, high) in ranges.items()]
+        label: [(groups[task].finals() - low) / (high - low) for task, (low, high) in ranges.items()]
         for label, groups in methods.items()
     }
     statistics = {label: {name: estimate(f, x) for name, f in STATISTICS.items()} for label, x in scores.items()}
@@ -44,14 +44,14 @@ def compare(methods: Methods, given: Ranges, metric: Metric, names: dict[str, st
     return Comparison(scores, statistics, chances, notes, " ".join([caption, *remarks]))
 
 
-def choose_ranges(methods: Methods, given: Ranges, window: int, names: dict[str, str]) -> tuple[Ranges, list[str]]:
+def choose_ranges(methods: Methods, given: Ranges, names: dict[str, str]) -> tuple[Ranges, list[str]]:
     """The scores that count as 0 and 1 on each task that can be compared, and sentences that say so."""
     ranges, left_out = {}, []
     for task in sorted(names):
         if lacking := [label for label, groups in methods.items() if task not in groups or not groups[task].counted]:
             left_out.append(f"{names[task]} (no score for {' or '.join(lacking)})")
             continue
-        finals = np.concatenate([groups[task].finals(window) for groups in methods.values()])
+        finals = np.concatenate([groups[task].finals() for groups in methods.values()])
         if task not in given and np.isclose(finals.min(), finals.max(), rtol=1e-12, atol=0):
             left_out.append(f"{names[task]} (every run scores {finals[0]:g}, and no range was given)")
             continue

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from onefile_rl.report.aggregate import STATISTICS, Comparison
+from onefile_rl.report.curves import Curve
 from onefile_rl.report.estimates import Estimate, profile, summarise
 from onefile_rl.report.groups import Group
 from onefile_rl.report.measures import Metric
@@ -49,37 +50,36 @@ def make_figure(width: float, heights: list[float], caption: str) -> tuple[Figur
 # ---- Learning curves -------------------------------------------------------------------------------------------------
 
 
-def curve(run: Run, x: str, window: int) -> tuple[np.ndarray, np.ndarray]:
-    """At each position that has a value, the mean of the last `window` values."""
-    positions, means = run.points[x].to_numpy(), run.points["value"].rolling(window, min_periods=1).mean()
-    is_last = np.append(np.diff(positions) != 0, True)
-    return positions[is_last], means.to_numpy()[is_last]
+def curves_of(runs: list[Run]) -> list[Curve]:
+    return [run.curve for run in runs if run.curve]
 
 
-def common_span(group: Group, x: str) -> tuple[float, float]:
+def common_span(group: Group) -> tuple[float, float]:
     """Where every seed has data, so that the curve does not jump when one ends."""
-    columns = [run.points[x] for run in group.counted]
-    return max((xs.iloc[0] for xs in columns), default=0), min((xs.iloc[-1] for xs in columns), default=-1)
+    curves = curves_of(group.counted)
+    start = max((curve.start for curve in curves), default=0)
+    stop = min((curve.stop for curve in curves), default=-1)
+    return start, stop
 
 
-def loose_runs(group: Group, x: str) -> list[Run]:
+def loose_curves(group: Group) -> list[Curve]:
     """Those that are drawn singly, as no curve over seeds includes them."""
-    start, stop = common_span(group, x)
-    included = set(map(id, group.counted)) if start <= stop else set()
-    return [run for run in group.runs if len(run.points) and id(run) not in included]
+    start, stop = common_span(group)
+    included = curves_of(group.counted) if start <= stop else []
+    return [curve for curve in curves_of(group.runs) if curve not in included]
 
 
-def draw_group(axes: Any, group: Group, style: dict[str, str], x: str, window: int, statistic: str) -> Any:
+def draw_group(axes: Any, group: Group, style: dict[str, str], statistic: str) -> Any:
     """Returns the line for the legend."""
-    for run in loose_runs(group, x):
-        xs, ys = curve(run, x, window)
+    for curve in loose_curves(group):
+        xs, ys = curve.load()
         thin, marker = slice(None, None, max(1, len(xs) // 500)), "." if len(xs) == 1 else ""
         axes.plot(xs[thin], ys[thin], color=style["color"], linewidth=0.8, linestyle=":", marker=marker)
-    start, stop = common_span(group, x)
+    start, stop = common_span(group)
     if not start <= stop:
         return axes.plot([], [], **style)[0]
     grid = np.linspace(start, stop, 200)
-    values = np.array([np.interp(grid, *curve(run, x, window)) for run in group.counted])
+    values = np.array([np.interp(grid, *curve.load()) for curve in curves_of(group.counted)])
     centre, low, high = summarise(values, statistic)
     axes.fill_between(grid, low, high, color=style["color"], alpha=0.18, linewidth=0)
     if start == stop:  # a single evaluation
@@ -92,7 +92,6 @@ def draw_curves(
     groups: list[Group], titles: dict[str, str], metric: Metric, x_name: str, statistic: str, caption: str
 ) -> Figure:
     """A panel for each environment in `titles`."""
-    x = "global_step" if x_name == "steps" else "seconds"
     labels = list(dict.fromkeys(group.label for group in groups))  # a label looks the same in every panel
     columns = min(len(titles), 2 if len(titles) == 4 else 3)
     rows, width = math.ceil(len(titles) / columns), WIDTH if columns > 1 else 4.5
@@ -105,7 +104,7 @@ def draw_curves(
         legend_lines = math.ceil(count_lines(*set(entries)) / abreast)
     else:
         legend_lines = max(count_lines(*(entry for _, entry in panel)) for panel in panels)
-    if any(loose_runs(group, x) for group in groups):
+    if any(loose_curves(group) for group in groups):
         caption += " Dotted lines are single runs that are not counted."
     heights = [[2.8, 2.4, 2.0][columns - 1], 0.16 * legend_lines + 0.1]
     heights = [heights[0]] * rows + [heights[1]] if is_shared else heights * rows
@@ -120,10 +119,7 @@ def draw_curves(
                 unused.set_axis_off()
             cells[0].set_ylabel(wrap(metric.title if metric.title == metric.tag else metric.title.capitalize(), 1.7))
         axes = cells[column]
-        lines = {
-            entry: draw_group(axes, group, look(labels.index(group.label)), x, metric.window, statistic)
-            for group, entry in panel
-        }
+        lines = {entry: draw_group(axes, group, look(labels.index(group.label)), statistic) for group, entry in panel}
         axes.set(title=wrap(title, 0.8 * width / columns), xlabel=x_name.capitalize())
         axes.set_xlim(0, 1.04 * axes.dataLim.x1 if axes.dataLim.x1 > 0 else 1)
         axes.xaxis.set_major_locator(MaxNLocator(4 if columns > 2 else 6, steps=[1, 2, 2.5, 5, 10]))

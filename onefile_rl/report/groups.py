@@ -1,12 +1,12 @@
-"""Sorts runs into groups, which differ only in their seed, and names them."""
+"""Sorts runs into groups, which differ only in their seed."""
 
-import json
+import functools
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from onefile_rl.report.choices import Flags, chosen_flags
 from onefile_rl.report.run_folders import Run
 from onefile_rl.report.script_defaults import read_defaults
 
@@ -26,30 +26,44 @@ NEUTRAL |= dict(stagger=False)
 @dataclass
 class Group:
     env_id: str
-    label: str
+    script: str  # or --exp-name
     runs: list[Run]
-    settings: dict[str, Any]
+    settings: Flags  # resolved, without those at a neutral value
+    chosen: Flags | None  # the flags that were given; None if that is unknown
+
+    # Set by `name_groups`.
+    label: str = ""
+    flags: Flags = field(default_factory=dict)  # those in the label
+    other_defaults: Flags = field(default_factory=dict)  # not chosen, yet not the same as in the task's other groups
+
+    @functools.cached_property
+    def values(self) -> Flags:
+        """Every setting that some run of the group has."""
+        return {name: value for run in self.runs for name, value in run.settings.items()}
 
     @property
     def counted(self) -> list[Run]:
         """The runs behind the mean: the finished ones or, while there are none, the rest."""
-        started = [run for run in self.runs if len(run.points)]
+        started = [run for run in self.runs if run.score is not None]
         return [run for run in started if run.is_finished] or started
 
-    def finals(self, window: int) -> np.ndarray:
+    def finals(self) -> np.ndarray:
         """Each counted run's score, in order of seed."""
         runs = sorted(self.counted, key=lambda run: run.settings.get("seed", 0))
-        return np.array([run.points["value"].tail(window).mean() for run in runs])
+        return np.array([run.score for run in runs])
 
     def notes(self, unit: str) -> list[str]:
-        counted, empty = self.counted, sum(not len(run.points) for run in self.runs)
-        left_out, seeds = len(self.runs) - len(counted) - empty, [run.settings.get("seed") for run in counted]
+        counted = self.counted
+        empty = sum(run.score is None for run in self.runs)
+        left_out = len(self.runs) - len(counted) - empty
+        seeds = [run.settings.get("seed") for run in counted]
         versions = len({run.source for run in counted if run.source})
         notes = {
             "unfinished": bool(counted) and not counted[0].is_finished,
             "one seed, so no interval": len(counted) == 1,
             "a seed is repeated": len(set(seeds)) < len(seeds),
             f"mixes {versions} versions of the script": versions > 1,
+            f"its defaults differ: {', '.join(spell(self.other_defaults))}": bool(self.other_defaults),
             f"{left_out} unfinished, not counted": left_out > 0,
             f"{empty} with no {unit}": empty > 0,
         }
@@ -57,43 +71,58 @@ class Group:
 
 
 def group_runs(runs: list[Run], is_evaluation: bool = False) -> list[Group]:
-    """A label names only the settings that tell a group from others in its panel."""
-    ignored = INCIDENTAL if is_evaluation else INCIDENTAL | EVALUATION
-    panels: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-    for run, settings in zip(runs, comparable_settings(runs), strict=True):
-        settings = {name: value for name, value in settings.items() if name not in ignored}
-        panels[settings.pop("env_id")][json.dumps(settings, sort_keys=True)].append(run)
-    groups = []
-    for env_id, panel in sorted(panels.items()):
-        every = [json.loads(key) for key in panel]
-        for settings, members in zip(every, panel.values(), strict=True):
-            # Between scripts the name says enough; within one, each difference is spelled out.
-            name = settings.get("exp_name")
-            siblings = [other for other in every if other.get("exp_name") == name]
-            parts = [str(name)] if len(siblings) < len(every) or len(every) == 1 else []
-            parts += spell({key: settings[key] for key in differences(siblings) if key in settings})
-            groups.append(Group(env_id, ", ".join(parts) or str(name), members, settings))
-    return groups
+    """Runs form a group if they have the same task, script and settings, and were given the same flags."""
+    ignored = INCIDENTAL | {"env_id", "exp_name"}
+    if not is_evaluation:
+        ignored |= EVALUATION
+    neutral = neutral_values(runs)
+    groups: list[Group] = []
+    alike: dict[tuple[str, str], list[Group]] = defaultdict(list)  # by task and script
+    choices = [(run, chosen_flags(run)) for run in runs]
+    # Runs with unknown choices come last, so that each can join the only group that has its settings.
+    for run, chosen in sorted(choices, key=lambda pair: pair[1] is None):
+        env_id = run.settings["env_id"]
+        script = script_of(run)
+        settings = {name: x for name, x in run.settings.items() if neutral[script].get(name, ...) != x}
+        settings = without(settings, ignored)
+        if chosen is not None:
+            chosen = without(chosen, ignored)
+        group = find_group(alike[env_id, script], settings, chosen)
+        if group is None:
+            group = Group(env_id, script, [], settings, chosen)
+            alike[env_id, script].append(group)
+            groups.append(group)
+        group.runs.append(run)
+    return sorted(groups, key=lambda group: group.env_id)
 
 
-def comparable_settings(runs: list[Run]) -> list[dict[str, Any]]:
-    """To leave a flag at its default is the same as to come from a release without it."""
-    known: dict[Any, set[str]] = {}  # the flags that every run of a script has
+def find_group(groups: list[Group], settings: Flags, chosen: Flags | None) -> Group | None:
+    matches = [group for group in groups if group.settings == settings]
+    if chosen is None and len(matches) == 1:
+        return matches[0]
+    return next((group for group in matches if group.chosen == chosen), None)
+
+
+def neutral_values(runs: list[Run]) -> dict[str, Flags]:
+    """For each script, the values that are the same as to come from a release without the flag."""
+    shared: dict[str, set[str]] = {}  # the flags that every run of a script has
     for run in runs:
-        known.setdefault(run.settings.get("exp_name"), set(run.settings)).intersection_update(run.settings)
-    every = []
+        shared.setdefault(script_of(run), set(run.settings)).intersection_update(run.settings)
+    neutral = {script: dict(NEUTRAL) for script in shared}
     for run in runs:
-        shared = known[run.settings.get("exp_name")]
-        neutral = NEUTRAL | {name: x for name, x in read_defaults(run.source).items() if name not in shared}
-        every.append({name: x for name, x in run.settings.items() if neutral.get(name, ...) != x})
-    return every
+        script = script_of(run)
+        for name, value in without(read_defaults(run.source), shared[script]).items():
+            neutral[script].setdefault(name, value)  # only one, or runs with two different defaults would be pooled
+    return neutral
 
 
-def differences(every: list[dict[str, Any]]) -> list[str]:
-    """The names of the settings that are not the same in all."""
-    names = sorted({name for settings in every for name in settings})
-    return [name for name in names if any(other.get(name, ...) != every[0].get(name, ...) for other in every)]
+def script_of(run: Run) -> str:
+    return str(run.settings.get("exp_name"))
 
 
-def spell(settings: dict[str, Any]) -> list[str]:
+def without(settings: Flags, names: set[str]) -> Flags:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def spell(settings: Flags) -> list[str]:
     return [f"{name.replace('_', '-')}={value}" for name, value in settings.items()]

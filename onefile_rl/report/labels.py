@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from onefile_rl.report.errors import InputError
 from onefile_rl.report.groups import Group
 from onefile_rl.report.methods import Method
-from onefile_rl.report.run_folders import InputError
+from onefile_rl.report.run_folders import find_runs
 
 
 def find_env(name: str, env_ids: list[str]) -> list[str]:
@@ -20,8 +21,10 @@ def apply_labels(requests: list[str], items: Sequence[Group | Method], env_ids: 
 
     def find_items(old: str) -> list[Group | Method]:
         named = [item for item, label in zip(items, labels, strict=True) if label == old]
-        folder = Path(old).resolve()
-        return named or [x for x in items if all(run.folder.resolve().is_relative_to(folder) for run in x.runs)]
+        if named:
+            return named
+        inside = find_runs(Path(old))  # by real path, as the folder may hold links to runs
+        return [item for item in items if all(run.folder.resolve() in inside for run in item.runs)]
 
     for request in requests:
         # Either side may hold "=", so the longest start that names something is the old name.

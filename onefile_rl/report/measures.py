@@ -1,13 +1,19 @@
 """What --metric names, and where a run folder keeps it."""
 
 import json
-import logging
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from onefile_rl.report.run_folders import InputError, ReadError, Run, read_episodes
+from onefile_rl.report.checkpoints import count_episodes
+from onefile_rl.report.csv_files import COLUMNS, read_episodes
+from onefile_rl.report.curves import store_curve
+from onefile_rl.report.errors import InputError, ReadError
+from onefile_rl.report.event_files import list_tags, read_chart
+from onefile_rl.report.run_folders import Run
 
 # Each short name's title and TensorBoard tag. Those without a tag are read from the run's own files.
 NAMES = {
@@ -43,25 +49,59 @@ def choose_metric(name: str, window: int | None = None) -> Metric:
     return Metric(name, title, tag, is_evaluation, unit, window or default)
 
 
-def measure(runs: list[Run], metric: Metric) -> list[Run]:
-    """The runs, with the metric as their points."""
+def measure(runs: list[Run], metric: Metric, x: str, curves: Path | None) -> None:
+    """Give each run its score and its time. With a folder for `curves`, store its curve against column `x` there."""
+    has_values = False
+    for index, run in enumerate(runs):
+        path = curves / f"{index}.npz" if curves else None
+        has_values |= measure_run(run, metric, x, path)
+    if has_values or metric.name == "return":
+        return
+    if metric.name == "eval":
+        raise InputError("no run has been evaluated: train with --eval-interval, or run each with --eval-only")
+    sample = runs[:: math.ceil(len(runs) / 10)]  # listing tags decodes every event, which is slow
+    tags = sorted({tag for run in sample for tag in list_tags(run.folder)})
+    raise InputError(f"no run has charted {metric.tag!r}: use --metric with {', '.join(['return', 'eval', *tags])}")
+
+
+def measure_run(run: Run, metric: Metric, x: str, curve_path: Path | None) -> bool:
+    """Returns whether the run has any value, finite or not. Its data is let go on return."""
+    episodes = read_training(run)
+    if len(episodes):
+        run.seconds = float(episodes["seconds"].iloc[-1])
+    points = read_points(run, metric, episodes)
+    has_values = len(points) > 0
+    if not (is_finite := np.isfinite(points["value"])).all():
+        points = points[is_finite]
+    if len(points):
+        run.score = float(points["value"].tail(metric.window).mean())
+    if len(points) and curve_path:
+        run.curve = store_curve(points[x].to_numpy(), points["value"], metric.window, curve_path)
+    return has_values
+
+
+def read_training(run: Run) -> pd.DataFrame:
+    """The training episodes' global_step, seconds, and return as `value`."""
+    path = run.folder / "episodes.csv"
+    count = count_episodes(run.folder)  # first, as a live run adds rows before it saves
+    episodes = read_episodes(path, run.is_finished) if path.exists() else pd.DataFrame(columns=COLUMNS, dtype=float)
+    if len(episodes) < count:
+        raise ReadError(f"{path} has {len(episodes):,} of the run's {count:,} episodes: restore it, or move the run")
+    del episodes["length"]
+    episodes.columns = pd.Index(["global_step", "value", "seconds"])  # in pandas 2, `rename` copies the data
+    return episodes
+
+
+def read_points(run: Run, metric: Metric, episodes: pd.DataFrame) -> pd.DataFrame:
+    """The metric's global_step, seconds and value."""
     if metric.name == "return":
-        return runs
-    found = [{"": read_evaluations(run)} if metric.name == "eval" else read_charts(run) for run in runs]
-    if not any(charts.get(metric.tag) for charts in found):
-        if metric.name == "eval":
-            raise InputError("no run has been evaluated: train with --eval-interval, or run each with --eval-only")
-        tags = sorted({tag for charts in found for tag in charts})
-        raise InputError(f"no run has charted {metric.tag!r}: use --metric with {', '.join(['return', 'eval', *tags])}")
-    return [with_points(run, charts.get(metric.tag, {})) for run, charts in zip(runs, found, strict=True)]
-
-
-def with_points(run: Run, values: dict[int, float]) -> Run:
+        return episodes
+    values = read_evaluations(run) if metric.name == "eval" else read_chart(run.folder, metric.tag)
     points = pd.DataFrame(sorted(values.items()), columns=["global_step", "value"], dtype=float)
     # The episodes hold the training time. An event's own clock also runs while the run is stopped.
-    clock = run.episodes["global_step"], run.episodes["seconds"]
-    points["seconds"] = np.interp(points["global_step"], *clock) if len(run.episodes) else np.nan
-    return replace(run, points=points[np.isfinite(points["value"])])
+    clock = episodes["global_step"], episodes["seconds"]
+    points["seconds"] = np.interp(points["global_step"], *clock) if len(episodes) else np.nan
+    return points
 
 
 def read_evaluations(run: Run) -> dict[int, float]:
@@ -77,12 +117,3 @@ def read_evaluations(run: Run) -> dict[int, float]:
         return {int(latest["global_step"]): sum(latest["returns"]) / len(latest["returns"])} | returns
     except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
         raise ReadError(f"cannot read {path} ({error!r}): evaluate the run again with --eval-only") from error
-
-
-def read_charts(run: Run) -> dict[str, dict[int, float]]:
-    """Each tag's values by step, without those that a continued run took back."""
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
-
-    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every continued run
-    events = EventAccumulator(str(run.folder), size_guidance={"scalars": 0}).Reload()  # 0 keeps them all
-    return {tag: {point.step: point.value for point in events.Scalars(tag)} for tag in events.Tags()["scalars"]}

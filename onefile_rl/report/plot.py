@@ -10,6 +10,7 @@ import argparse
 import io
 import math
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,13 +19,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from onefile_rl.report.aggregate import Ranges, compare
+from onefile_rl.report.errors import InputError
 from onefile_rl.report.estimates import summarise
 from onefile_rl.report.figures import STYLE, draw_comparison, draw_curves
 from onefile_rl.report.groups import Group, group_runs
 from onefile_rl.report.labels import apply_labels, by_label, find_env
 from onefile_rl.report.measures import Metric, choose_metric, measure
 from onefile_rl.report.methods import find_methods
-from onefile_rl.report.run_folders import InputError, read_runs
+from onefile_rl.report.naming import describe_unnamed, name_groups
+from onefile_rl.report.run_folders import read_runs
 from onefile_rl.report.table_formats import FORMATS, Minutes, Table, as_markdown
 
 Report = tuple[list[Table], str, Callable[[], Figure]]  # the tables, their caption, and how to draw the figure
@@ -36,9 +39,9 @@ def report_each_task(groups: list[Group], env_ids: list[str], metric: Metric, ar
         by_label(groups)  # refuses one name for two curves in a panel
     table = []
     for group in groups:
-        finals = group.finals(metric.window)
+        finals = group.finals()
         centre, low, high = summarise(finals, args.statistic) if len(finals) else [math.nan] * 3
-        seconds = [run.episodes["seconds"].iloc[-1] for run in group.counted if len(run.episodes)]
+        seconds = [run.seconds for run in group.counted if run.seconds is not None]
         row = {
             "Environment": env_names.get(group.env_id, group.env_id),
             "Settings": group.label,
@@ -52,6 +55,7 @@ def report_each_task(groups: list[Group], env_ids: list[str], metric: Metric, ar
         table.append(row)
     statistic = "Interquartile mean" if args.statistic == "iqm" else "Mean"
     caption = f"{statistic} over seeds of {metric.describe()}; 95% bootstrap interval."
+    caption += describe_unnamed(groups)
     titles = {env_id: env_names.get(env_id, env_id.rpartition(":")[2]) for env_id in env_ids}
     return [table], caption, lambda: draw_curves(groups, titles, metric, args.x, args.statistic, caption)
 
@@ -65,6 +69,7 @@ def report_across_tasks(groups: list[Group], env_ids: list[str], metric: Metric,
     methods = find_methods(groups)
     env_names = apply_labels(args.label, methods, env_ids)
     comparison = compare(by_label(methods), ranges, metric, env_names)
+    comparison.caption += describe_unnamed(groups)
     summary = [
         {
             "Method": label,
@@ -134,20 +139,31 @@ def write(path: Path, content: bytes) -> None:
         raise InputError(f"cannot write {path} ({error}): choose another place") from error
 
 
+def make_report(args: argparse.Namespace, scratch: Path) -> None:
+    metric = choose_metric(args.metric, args.window)
+    runs = read_runs(args.folders)
+    x = "global_step" if args.x == "steps" else "seconds"
+    needs_curves = args.out and not args.aggregate
+    measure(runs, metric, x, scratch if needs_curves else None)
+    groups = group_runs(runs, metric.is_evaluation)
+    name_groups(groups)
+    report = report_across_tasks if args.aggregate else report_each_task
+    tables, caption, draw = report(groups, sorted({group.env_id for group in groups}), metric, args)
+    print(as_markdown(tables, caption), end="")
+    if args.table:
+        write(args.table, FORMATS[args.table.suffix.lower()](tables, caption).encode())
+    if args.out:
+        picture = io.BytesIO()
+        with matplotlib.rc_context(STYLE):
+            draw().savefig(picture, format=args.out.suffix[1:].lower())
+        write(args.out, picture.getvalue())
+
+
 def main() -> int:
     args = parse_args()
-    metric = choose_metric(args.metric, args.window)
     try:
-        groups = group_runs(measure(read_runs(args.folders), metric), metric.is_evaluation)
-        report = report_across_tasks if args.aggregate else report_each_task
-        tables, caption, draw = report(groups, sorted({group.env_id for group in groups}), metric, args)
-        print(as_markdown(tables, caption), end="")
-        if args.table:
-            write(args.table, FORMATS[args.table.suffix.lower()](tables, caption).encode())
-        if args.out:
-            with matplotlib.rc_context(STYLE):
-                draw().savefig(picture := io.BytesIO(), format=args.out.suffix[1:].lower())
-            write(args.out, picture.getvalue())
+        with tempfile.TemporaryDirectory(prefix="onefile-plot-") as scratch:
+            make_report(args, Path(scratch))
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

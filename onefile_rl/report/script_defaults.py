@@ -8,7 +8,10 @@ from typing import Any
 
 @functools.cache
 def read_defaults(source: str, preset: str | None = None) -> dict[str, Any]:
-    """The defaults of `Args`, overlaid with the preset's. One that is computed is left out."""
+    """The defaults of `Args`, overlaid with the preset's. One that is computed is left out.
+
+    Empty if the script has no such preset, as the run's defaults are then unknown.
+    """
     flags: dict[str, Any] = {}
     presets: dict[str, Any] = {}
     with suppress(SyntaxError, ValueError, TypeError):
@@ -18,7 +21,9 @@ def read_defaults(source: str, preset: str | None = None) -> dict[str, Any]:
                     flags |= literals({ast.unparse(x.target): x.value for x in body if isinstance(x, ast.AnnAssign)})
                 case ast.AnnAssign(target=ast.Name("PRESETS"), value=x) | ast.Assign([ast.Name("PRESETS")], x):
                     presets |= literal(x)
-    return flags | presets.get(preset or "", {})
+    if preset is None:
+        return flags
+    return flags | presets[preset] if preset in presets else {}
 
 
 def literals(nodes: dict[Any, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import imageio.v2 as imageio
@@ -12,11 +13,14 @@ import torch
 from harness import ROOT, Script
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import cells, make_run, plot
+from made_runs import cells, counts, curves, make_run, plot
 from stored import stored
 
-from onefile_rl.report import estimates, figures, groups
-from onefile_rl.report.run_folders import ReadError, read_episodes, read_runs
+from onefile_rl.report import csv_files, estimates, groups
+from onefile_rl.report.csv_files import read_episodes
+from onefile_rl.report.errors import ReadError
+from onefile_rl.report.measures import choose_metric, measure
+from onefile_rl.report.run_folders import read_runs
 from onefile_rl.report.script_defaults import read_defaults
 
 CSV = "global_step,return,length,seconds\n900,-1.5,900,0.250\n2100,1234.125,1200,1.500\n"
@@ -52,8 +56,7 @@ def test_runs_from_before_a_flag_was_added_stay_in_their_group():
     make_run("a", [1])
     make_run("b", [1], **added)
     make_run("c", [1], **added | {"mask_actions": True})
-    found = groups.group_runs(read_runs([Path("runs")]))
-    assert [(group.label, len(group.runs)) for group in found] == [("ppo", 2), ("mask-actions=True", 1)]
+    assert counts() == [("mask-actions=False", 2), ("mask-actions=True", 1)]
 
 
 def test_runs_of_an_edited_script_are_not_averaged_in_silence():
@@ -68,8 +71,7 @@ def test_runs_of_an_edited_script_are_not_averaged_in_silence():
 
 def test_curves_are_trailing_means():
     make_run("a", [0, 2, 4, 12])
-    xs, ys = figures.curve(read_runs([Path("runs")])[0], "global_step", 2)
-    assert (xs.tolist(), ys.tolist()) == ([10, 20, 30, 40], [0, 1, 3, 8])
+    assert curves("--window 2") == {"a": [[10, 0], [20, 1], [30, 3], [40, 8]]}
 
 
 def test_the_interval_matches_theory_for_many_seeds():
@@ -111,7 +113,10 @@ def test_bad_folders():
         b'"",Return,Global Step,seconds,length\n0,"-1.5",9.00E+02,0.25,900\n1,1234.125,2100.0,1.5,1200\n',
     ],
 )
-def test_a_file_saved_again_reads_the_same(data):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_file_saved_again_reads_the_same(data, is_long, monkeypatch):
+    if is_long:
+        monkeypatch.setattr(csv_files, "BLOCK_SIZE", 40)
     Path("x.csv").write_bytes(data)
     assert read_episodes(Path("x.csv")).to_numpy().tolist() == [[900, -1.5, 900, 0.25], [2100, 1234.125, 1200, 1.5]]
 
@@ -129,7 +134,10 @@ def test_a_file_saved_again_reads_the_same(data):
         ("PK\x03\x04", "workbook"),
     ],
 )
-def test_an_unclear_file_gets_a_message(text, message):
+@pytest.mark.parametrize("is_long", [False, True])
+def test_an_unclear_file_gets_a_message(text, message, is_long, monkeypatch):
+    if is_long:
+        monkeypatch.setattr(csv_files, "BLOCK_SIZE", 40)
     Path("x.csv").write_text(text)
     with pytest.raises(ReadError, match=message):
         read_episodes(Path("x.csv"))
@@ -177,8 +185,7 @@ def test_a_flag_that_the_plot_has_never_heard_of_is_ignored_at_its_default():
     make_run("a", [1], source=old)
     make_run("b", [1], source=new, novelty=[1, 2])
     make_run("c", [1], source=new, novelty=[3])
-    found = groups.group_runs(read_runs([Path("runs")]))
-    assert [(group.label, len(group.runs)) for group in found] == [("ppo", 2), ("novelty=[3]", 1)]
+    assert counts() == [("ppo", 2), ("novelty=[3]", 1)]
 
 
 @pytest.mark.parametrize("name", ["ppo-box", "ppg-detach", "a2c-lstm", "two-ranks"])
@@ -188,9 +195,10 @@ def test_a_released_run_and_todays_are_one_group(name, with_scripts):
     (script,) = released.glob("*.py")
     flags = json.loads((released / "config.json").read_text())["args"]
     source = (ROOT / script.name).read_text()
-    make_run("old", [1], source=script.read_text() * with_scripts, **{"clip_coef": 0.2} | flags)
+    same_flags = [] if with_scripts else None  # presets have changed since, so each would otherwise count its own
+    make_run("old", [1], source=script.read_text() * with_scripts, given=same_flags, **{"clip_coef": 0.2} | flags)
     defaults = {name: x for name, x in read_defaults(source).items() if name != "eval_only"}
-    make_run("new", [1], source=source * with_scripts, **defaults | flags)
+    make_run("new", [1], source=source * with_scripts, given=same_flags, **defaults | flags)
     for is_evaluation in False, True:
         assert len(groups.group_runs(read_runs([Path("runs")]), is_evaluation)) == 1, "add the flag to groups.NEUTRAL"
 
@@ -218,6 +226,51 @@ def test_the_best_checkpoint_is_not_a_run():
     assert [run.folder for run in read_runs([Path("runs")])] == [folder]
 
 
+def test_linked_runs_count_once_each():
+    for name in "abc":
+        make_run(name, [1])
+    Path("runs").rename("store")
+    make_run("own", [1])
+    Path("runs/first").symlink_to("../store/a")
+    Path("runs/again").symlink_to("../store/a")
+    Path("runs/latest").symlink_to("own")
+    assert counts() == [("ppo", 2)]
+    assert counts("--label runs=Linked") == [("Linked", 2)]
+    Path("runs/all").symlink_to("../store")
+    assert counts() == counts("store runs/first") == [("ppo", 4)]
+
+
+def test_loops_of_links_bring_in_nothing():
+    make_run("outside", [1])
+    Path("runs").rename("elsewhere")
+    folder = make_run("a", [1])
+    (folder / "best").mkdir()
+    (folder / "best/checkpoint.pt").touch()
+    Path("shelf").mkdir()
+    links = {"runs/a/up": "..", "runs/out": "..", "runs/self": "self", "runs/shelf": "../shelf"}
+    links |= {"shelf/back": "../runs", "runs/0-winner": "a/best"}
+    for link, target in links.items():
+        Path(link).symlink_to(target)
+    assert counts() == [("ppo", 1)]
+
+
+def test_memory_holds_one_run_at_a_small_multiple_of_its_file(monkeypatch):
+    monkeypatch.setattr(csv_files, "BLOCK_SIZE", 100_000)
+    returns = np.random.default_rng(0).normal(size=50_000).tolist()
+    for name in "abcd":
+        size = (make_run(name, returns) / "episodes.csv").stat().st_size
+    runs = read_runs([Path("runs")])
+    tracemalloc.start()
+    try:
+        measure(runs, choose_metric("return"), "global_step", Path())
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * size
+    assert kept < size / 2
+    assert runs[-1].score == pytest.approx(np.mean(returns[-100:]))
+
+
 def test_labels():
     make_run("x/a", [1], env_id="m:A-v0")
     make_run("y/a", [2], env_id="m:A-v0", clip_coef=0.3)
@@ -225,7 +278,7 @@ def test_labels():
     text = plot("runs --label clip-coef=0.2=ε=0.2 runs/y=_wide --label 'A-v0=Task A' --out x.svg")
     assert [row[:2] for row in cells(text)[2:]] == [["B-v0", r"\_wide"], ["Task A", "ε=0.2"], ["Task A", r"\_wide"]]
     assert all(f"<!-- {name}" in Path("x.svg").read_text() for name in ["_wide (n=1)", "ε=0.2 (n=1)", "Task A"])
-    assert "one of: ppo; clip-coef=0.2; clip-coef=0.3" in plot("runs --label sac=SAC", code=2)
+    assert "one of: clip-coef=0.2; clip-coef=0.3" in plot("runs --label sac=SAC", code=2)
     assert "two groups on m:A-v0" in plot("runs --label runs=All", code=2)
 
 

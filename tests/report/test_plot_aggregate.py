@@ -5,7 +5,6 @@ from unittest import mock
 import matplotlib
 import numpy as np
 import pytest
-from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import cells, make_run, plot
@@ -14,14 +13,7 @@ from matplotlib.text import Text
 from rliable import metrics
 
 from onefile_rl.report import estimates, figures
-from onefile_rl.report.groups import group_runs
-from onefile_rl.report.methods import find_methods
-from onefile_rl.report.run_folders import read_runs
-from onefile_rl.report.script_defaults import read_defaults
 
-SOURCE = (ROOT / "ppo.py").read_text()
-PRESETS = {"CartPole-v1": "discrete", "Pendulum-v1": "continuous", "ALE/Pong-v5": "atari"}
-RATES = [read_defaults(SOURCE, preset)["learning_rate"] for preset in PRESETS.values()]
 STATISTICS = {
     estimates.iqm: metrics.aggregate_iqm,
     estimates.mean: metrics.aggregate_mean,
@@ -85,58 +77,6 @@ def test_runs_are_drawn_within_each_of_many_tasks():
     scores = [np.full(2 + task % 3, float(task)) for task in range(57)]
     assert estimates.estimate(estimates.mean, scores) == pytest.approx((28, 28, 28))
     assert estimates.improvement(scores, scores) == (0.5, 0.5, 0.5)
-
-
-def sweep(name, tasks=PRESETS, **flags):
-    for task in tasks:
-        settings = read_defaults(SOURCE, PRESETS[task]) | dict(env_id=task, preset=PRESETS[task]) | flags
-        make_run(f"{name}/{task}", [len(name)], source=SOURCE, **settings)
-
-
-def methods():
-    found = find_methods(group_runs(read_runs([Path("runs")])))
-    return {method.label: len(method.groups) for method in found}
-
-
-def test_presets_do_not_split_a_method():
-    sweep("a")
-    assert methods() == {"ppo": 3}
-    sweep("b", exp_name="mine")
-    assert methods() == {"ppo": 3, "mine": 3}
-
-
-def test_a_tuned_method_beside_the_presets():
-    sweep("a")
-    sweep("b", learning_rate=RATES[0], gamma=0.99)  # each is some preset's own value
-    sweep("c", mask_actions=True)
-    assert methods() == {"ppo": 3, f"gamma=0.99, learning-rate={RATES[0]}": 3, "mask-actions=True": 3}
-
-
-def test_a_grid_over_the_presets_own_values():
-    for rate in RATES:
-        sweep(str(rate), learning_rate=rate)
-    assert methods() == {f"learning-rate={rate}": 3 for rate in RATES}
-
-
-def test_runs_that_two_methods_both_describe_count_for_both():
-    sweep("a")
-    sweep("b", learning_rate=RATES[1])
-    assert methods() == {"ppo": 3, f"learning-rate={RATES[1]}": 3}
-
-
-def test_a_method_alone_on_a_task_is_still_itself():
-    sweep("a", clip_coef=0.3)
-    sweep("b", ["Pendulum-v1"], clip_coef=0.4)
-    assert methods() == {"clip-coef=0.3": 3, "clip-coef=0.4": 1}
-
-
-def test_a_label_joins_settings_that_were_tuned_for_each_task():
-    sweep("base")
-    for index, task in enumerate(PRESETS):
-        sweep("tuned", [task], learning_rate=0.1 + index)
-    assert "join a method's parts with --label" in plot("runs --aggregate", code=2)
-    rows = cells(plot("runs --aggregate --label runs/tuned=Tuned ppo=PPO"))
-    assert [row[:3] for row in rows[2:4]] == [["PPO", "3", "0.000"], ["Tuned", "3", "1.000"]]
 
 
 def study(**finals):

@@ -3,14 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from harness import ROOT, Script
-from made_runs import cells, make_run, plot
+from made_runs import cells, curves, make_run, plot
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
-
-from onefile_rl.report.measures import choose_metric, measure
-from onefile_rl.report.run_folders import read_runs
 
 
 def chart(folder, tag, values, purge_step=0):
@@ -23,8 +22,9 @@ def chart(folder, tag, values, purge_step=0):
 
 
 def points(metric):
-    runs = measure(read_runs([Path("runs")]), choose_metric(metric))
-    return [run.points[["global_step", "seconds", "value"]].to_numpy().tolist() for run in runs]
+    """Each run's [step, value]."""
+    stored = curves(f"--metric {metric} --window 1")
+    return [stored[name] for name in sorted(stored)]
 
 
 def test_points_that_a_continued_run_took_back_are_gone():
@@ -32,9 +32,39 @@ def test_points_that_a_continued_run_took_back_are_gone():
     chart(folder, "losses/x", {10: 1, 20: 2, 30: 99, 40: 99, 50: 99})
     chart(folder, "losses/x", {35: 3, 40: float("nan"), 45: 99}, purge_step=21)
     chart(folder, "losses/x", {44: 6}, purge_step=41)
-    assert points("losses/x") == [[[10, 0, 1], [20, 30, 2], [35, 75, 3], [44, 102, 6]]]
+    assert points("losses/x") == [[[10, 1], [20, 2], [35, 3], [44, 6]]]
+    assert curves("--metric losses/x --window 1 --x seconds") == {"a": [[0, 1], [30, 2], [75, 3], [102, 6]]}
     text = plot("runs --metric losses/x --window 2 --x seconds --out x.png")
     assert [row[3] for row in cells(text)] == ["Final losses/x", "---", "4.5"] and text.startswith("|")
+
+
+def test_charts_are_read_as_tensorboard_reads_them():
+    folder = make_run("a", [0])
+    tags = ["x", "x/y", "a/x", "é" * 100, "(x.*"]
+    rng = np.random.default_rng(0)
+    for session, first in enumerate([0, 30, 10, 2**40]):
+        with SummaryWriter(folder, purge_step=first, filename_suffix=".new") as board:
+            board.add_text("notes", " ".join(tags) + ":\x02\x08\x01", first)  # it ends as a restart is encoded
+            for step in range(first, first + 40):
+                board.add_histogram("x", rng.normal(size=5), step, bins=2)
+                for tag in tags:
+                    board.add_scalar(tag, rng.integers(3) / 3, step)
+        (path,) = folder.glob("*.new")
+        (folder / f"events.out.tfevents.{session}").write_bytes(path.read_bytes()[: -1 - 9 * session])  # killed
+        path.unlink()
+    (folder / "events.out.tfevents.9").touch()
+    theirs = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    for tag in tags:
+        assert points(f"'{tag}'") == [[[point.step, point.value] for point in theirs.Scalars(tag)]]
+
+
+def test_a_damaged_point_is_left_out():
+    folder = make_run("a", [0])
+    chart(folder, "x", {10: 1, 20: 1234.5, 30: 3})
+    (path,) = folder.glob("events.*")
+    damaged = path.read_bytes().replace(np.float32(1234.5).tobytes(), np.float32(99).tobytes())
+    path.write_bytes(damaged + bytes(100))
+    assert points("x") == [[[10, 1], [30, 3]]]
 
 
 def test_success_and_a_run_without_it():
@@ -62,7 +92,7 @@ def test_evaluations():
     (make_run("a", [0, 0]) / "evals.csv").write_text("global_step,return,length\n10,-2,7.5\n20,4,8.25\n")
     (make_run("b", []) / "eval.json").write_text(json.dumps({"returns": [5, 7], "global_step": 20}))
     (make_run("c", [0], finished=False) / "evals.csv").write_text("global_step,return,length\n10,3,1\n20,1")
-    assert [[row[::2] for row in run] for run in points("eval")] == [[[10, -2], [20, 4]], [[20, 6]], [[10, 3]]]
+    assert points("eval") == [[[10, -2], [20, 4]], [[20, 6]], [[10, 3]]]
     for x in "steps", "seconds":
         row = cells(plot(f"runs --metric eval --x {x} --out x.png"))[2]
         assert row[2:6] == ["2", "5", "4 to 6", "4 / 6"]
@@ -85,10 +115,10 @@ def test_a_real_run_that_was_continued():
     for budget, interval in (96, 32), (192, 0):
         flags = f"--env-id probes:Counter-v0 --total-timesteps {budget} --log-interval 1 --run-dir runs/a"
         script.module.train(script.args(f"{flags} --eval-episodes 2 --eval-interval {interval}"))
-    steps = [step for step, _, _ in points("losses/value_loss")[0]]
+    steps = [step for step, _ in points("losses/value_loss")[0]]
     assert steps == list(range(int(steps[0]), 193, int(steps[0])))
     returns = json.loads(Path("runs/a/eval.json").read_text())["returns"]
     for metric in "eval", "eval/episodic_return":
         (curve,) = points(metric)  # best/ is no run
-        assert [step for step, _, _ in curve if step] == [32, 64, 96, 192]
-        assert curve[-1][::2] == pytest.approx([192, sum(returns) / len(returns)])
+        assert [step for step, _ in curve if step] == [32, 64, 96, 192]
+        assert curve[-1] == pytest.approx([192, sum(returns) / len(returns)])
