@@ -1050,10 +1050,10 @@ def resolve(args: Any) -> Args:
         is_dropped = name == "final_gamma" and "gamma" in args._given  # a program may give gamma after parsing
         if (is_open or is_dropped) and name not in args._given:
             flags[name] = getattr(defaults, name)
-    default_flags = stored_flags(defaults)
-    changed = {name for name in default_flags if plain(flags[name]) != default_flags[name]}
-    GIVEN[:] = stored_flags(args).keys() & {*args._given, *changed}
-    return replace(args, **flags)
+    resolved = replace(args, **flags)
+    usual = stored_flags(defaults)
+    GIVEN[:] = [name for name, x in stored_flags(resolved).items() if name in args._given or x != usual.get(name, x)]
+    return resolved
 
 
 def as_declared(name: str, value: Any) -> Any:
