@@ -80,8 +80,9 @@ class TensorEnvs:
             x = numbers.get(key, self.missing)
             outcome[key] = torch.where(x.isnan(), 0, x).float()
         on_device: Data = {key: x.to(self.device) for key, x in outcome.items()}
-        if self.resets_at_once and info.get("final_obs") is not None:
-            on_device["next"] = {"obs": self.with_final(obs, info["final_obs"], ended)}
+        final = info.get("final_obs", info.get("final_observation"))
+        if self.resets_at_once and final is not None:
+            on_device["next"] = {"obs": self.with_final(obs, final, ended)}
         elif self.resets_at_once:  # the observation from before the step stands in for the final one
             self.has_guessed = self.has_guessed | (truncated & ~terminated)
             ended = ended.to(self.device)

@@ -4,12 +4,16 @@ import signal
 from collections import Counter
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from harness import Folder, Setup, every_script, frames, plumbing, refused, trained, wait_until
+from in_process import call
 from launchers import SMALL, succeed, torchrun
 from small_games import Nim
 
+from onefile_rl.launch import sweep
+from onefile_rl.policy import export
 from onefile_rl.training import self_play
 
 pytestmark = plumbing
@@ -133,3 +137,26 @@ def test_two_ranks(game):
 )
 def test_refusals(script, flags, message):
     assert message in refused(script, *flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("game", "obs"),
+    [
+        (RELAY, {"observation": np.float32([1]), "agent": 2}),
+        (NIM, {"observation": 2, "action_mask": np.int8([0, 1, 0])}),
+    ],
+    ids=["at once", "in turns"],
+)
+def test_the_export(script, game, obs):
+    run = trained(script, game)
+    call(export.main, run, "--out policy.onnx")
+    feed = {f"obs/{key}": np.array([x]) for key, x in obs.items()}
+    (action,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], feed)
+    assert action.tolist() == [script.module.load_policy(run)(obs)]
+
+
+@pytest.mark.slow
+def test_a_sweep(script):
+    call(sweep.main, "--out runs --grid critic-obs=state --", script.path, script.small(), RELAY)
+    assert set(records(Folder("runs/critic-obs=state,seed=1"))) == {(1, 1), (20, 2), (300, 3)}

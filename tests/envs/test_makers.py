@@ -1,5 +1,6 @@
 """An environment given as a class or a function, with no registration."""
 
+import importlib.util
 import subprocess
 import sys
 from functools import partial
@@ -86,3 +87,26 @@ def test_a_batch_of_a_fixed_size_needs_that_size(script):
     with pytest.raises(script.module.UsageError, match="--num-envs 8"):
         script.module.train(script.module.Args(fixed, **SMALL))
     assert script.module.train(script.module.Args(fixed, **SMALL | {"num_envs": 8}))["eval_return"] == 3
+
+
+def with_the_older_key(num_envs):
+    def step(actions):
+        *result, info = real(actions)
+        return *result, {key.replace("final_obs", "final_observation"): x for key, x in info.items()}
+
+    vector = gym.make_vec("simulators:Scripted-v0", num_envs)
+    real, vector.step = vector.step, step
+    return vector
+
+
+def test_final_observations_under_their_older_key(script):
+    for name, env_id in ("old", with_the_older_key), ("new", "simulators:Scripted-v0"):
+        script.module.train(script.module.Args(env_id, run_dir=name, **SMALL))
+    assert same_weights(Folder("old"), Folder("new"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="gymnax is not installed")
+def test_gymnax_learns(script):
+    run = script.train("--env-id examples.gymnax_tasks:make --total-timesteps 6e4 --no-cuda")
+    assert run.json("summary")["eval_return"] > 300 and "final_obs" not in run.output

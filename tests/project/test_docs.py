@@ -20,7 +20,7 @@ def commands(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/cleanrl.md", "docs/simulators.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/cleanrl.md", "docs/simulators.md", "docs/games.md"])
 def test_training_commands(page):
     chosen = [words for words in commands(page) if words[0] == "python" and Path(words[1]).stem in SCRIPTS]
     assert chosen
