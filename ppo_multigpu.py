@@ -56,7 +56,7 @@ class Args:
     # -- Task
     env_id: EnvId = "CartPole-v1"  # a Gymnasium or EnvPool id; or module:name, of an id, a class or a function
     env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
-    preset: Literal["discrete", "continuous", "atari", "procgen", "robot"] | None = None  # None: by environment
+    preset: Literal["discrete", "continuous", "atari", "procgen", "robot", "game"] | None = None  # None: by environment
     vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # async needs the package
     seed: Whole = 1  # the root of every random stream
     total_timesteps: Free[Steps] = 200_000  # transitions to train on, over all environments
@@ -157,6 +157,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         total_timesteps=150_000_000, num_envs=4096, num_steps=24, learning_rate=1e-3, gamma=0.99, gae_lambda=0.95,
         num_minibatches=4, update_epochs=5, adaptive_kl=0.01, clip_vloss=True, ent_coef=0.01, vf_coef=1.0,
         max_grad_norm=1.0, mlp_layers=(512, 256, 128), activation="elu", init_log_std=0.0,
+    ),
+    "game": dict(  # with tanh layers and a long horizon, agents that bootstrap at a short time limit go astray
+        total_timesteps=1_000_000, learning_rate=1e-3, gamma=0.97, gae_lambda=0.8,
+        hidden_size=128, activation="relu", layer_norm=True,
     ),
 }  # fmt: skip
 
@@ -1104,6 +1108,8 @@ def choose_preset(args: Args) -> str:
     _, action_space = env_spaces(args)
     if env_family(args) in PRESETS:
         return env_family(args)
+    if env_family(args) == "simulator" and "game" in PRESETS and extra("envs.batches.is_game", args.env_id)(args):
+        return "game"
     return "continuous" if any(isinstance(part, Box) for part in leaves(action_space).values()) else "discrete"
 
 

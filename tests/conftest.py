@@ -43,7 +43,12 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.option.script:
         items[:] = [item for item in items if item.get_closest_marker("probe")]
+    sampled = set()
     for item in items:
+        if item.get_closest_marker("sampled") and not config.option.script:
+            if item.function in sampled:
+                item.add_marker(pytest.mark.exhaustive)
+            sampled.add(item.function)
         # Alone, ppo_multigpu.py is ppo.py bit for bit (test_ranks.py), so most of its tests are repeats.
         is_repeat = item.name.count("[ppo_multigpu") and item.path.stem not in NOT_REPEATS and not config.option.script
         if is_repeat and not item.get_closest_marker("cuda"):

@@ -17,6 +17,13 @@ from onefile_rl.script import Args, Data, Envs, Run, Script
 from onefile_rl.training.self_play import Pool
 
 
+def is_game(script: Script, args: Args) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")  # a game has imported it
+    if not (pettingzoo and script.find_maker(args.env_id)):
+        return False
+    return issubclass(script.made_type(args), pettingzoo.ParallelEnv | pettingzoo.AECEnv)
+
+
 def open_vector(script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
     if script.WRAPPERS or args.vectorization != "auto":
         remedy = "use no WRAPPERS, nor --vectorization sync or async"
@@ -24,11 +31,10 @@ def open_vector(script: Script, args: Args, seeds: list[int], cleanup: ExitStack
     made = script.made_type(args) if script.find_maker(args.env_id) else VectorEnv
     if issubclass(made, VectorEnv):
         return simulators.open_vector(script, args, seeds, cleanup)
-    pettingzoo = sys.modules.get("pettingzoo")  # a game has imported it
-    if not (pettingzoo and issubclass(made, pettingzoo.ParallelEnv | pettingzoo.AECEnv)):
+    if not is_game(script, args):
         remedy = "it must give a Gymnasium Env or VectorEnv, or a PettingZoo game"
         raise script.UsageError(f"{args.env_id} gives a {made.__module__}.{made.__qualname__}: {remedy}")
-    make = SimultaneousGames if issubclass(made, pettingzoo.ParallelEnv) else TurnGames
+    make = SimultaneousGames if issubclass(made, sys.modules["pettingzoo"].ParallelEnv) else TurnGames
     games = make(script, args, len(seeds), cleanup)
     script.call_env(games.reset, seed=seeds)
     return games

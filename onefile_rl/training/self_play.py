@@ -14,6 +14,7 @@ from onefile_rl.script import Agent, Data, Run, Script
 
 POOL_SIZE = 10
 SNAPSHOT_STEPS = 10_000  # between the learner's copies
+BLUNDER_RATE = 0.2  # of opponents' moves are random, or the learner meets only the positions that it likes itself
 GAMES_AGAINST_RANDOM = 32  # played at each of those, for the chart
 
 
@@ -92,6 +93,9 @@ class Opponent:
         step |= games.script.tree_map(lambda *rows: torch.cat(rows), *memories)
         policy, _, state = self.agent(step)
         action = policy.sample()
+        blunders = torch.rand(len(matches), 1) < BLUNDER_RATE
+        if blunders.any():
+            action = games.random_moves(matches).to(action).where(blunders.to(self.device), action)
         if self.has_memory:
             memory = {"start": torch.zeros_like(step["start"]), "last_action": action, "state": state}
             for row, match in enumerate(matches):

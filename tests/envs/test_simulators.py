@@ -253,6 +253,7 @@ def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
 
 
 @every_script
+@pytest.mark.sampled
 def test_no_python_loop_runs_over_environments(script):
     def lines_run(num_envs):
         def trace(frame, event, argument):
@@ -277,6 +278,7 @@ def test_no_python_loop_runs_over_environments(script):
 
 @pytest.mark.slow
 @pytest.mark.scripts("ppo", "ppg", "a2c_gae")
+@pytest.mark.sampled
 def test_the_example_learns_with_the_robot_preset(script):
     flags = "--preset robot --num-envs 128 --mlp-layers 64 64 --critic-obs wind --log-info terms --no-cuda"
     steps = 1e6 if script.name == "a2c_gae" else 3e5

@@ -12,6 +12,7 @@ def test_cartpole(script):
     assert sum(script.train(budget, "--no-cuda").json("eval")["returns"]) / 10 >= least
 
 
+@pytest.mark.sampled
 def test_pendulum(script):
     budget = 500_000 if script.name == "a2c_gae" else 200_000
     run = script.train(f"--env-id Pendulum-v1 --total-timesteps {budget} --no-cuda")

@@ -89,6 +89,7 @@ def test_observations_of_any_offset_and_scale_are_learned(script, dtype, offset,
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_a_rare_reward_keeps_its_size(script):
     flags = "--norm-reward --gamma 0 --no-norm-adv --num-envs 8 --num-steps 201"
     run = learn(script, "Late", 60_000, flags, "--eval-episodes 1 --eval-greedy")
@@ -115,6 +116,7 @@ def test_the_entropy_bonus_has_its_known_optimum(script):
     )
 
 
+@pytest.mark.sampled
 def test_memory_recalls_a_cue(script):
     """The median of three seeds, as about one correct run in twenty learns the cue and then loses it."""
     runs = [learn(script, "Recall", 20_000, f"--lstm-size 32 --seed {seed}") for seed in (1, 2, 3)]

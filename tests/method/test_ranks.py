@@ -58,11 +58,13 @@ def has_rows(path="run"):
     "flags",
     [["--total-timesteps 500"], ["--env-id probes:Random-v0 --lstm-size 4", {"obs": "nested", "action": "box"}]],
 )
+@pytest.mark.sampled
 def test_one_rank_is_ppo_bit_for_bit(flags):
     assert same_weights(succeed(torchrun(1, SMALL, *flags)), Script(ROOT / "ppo.py").train(SMALL, *flags))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.sampled
 def test_gradients_stops_and_unreached_layers(ranks):
     job = torchrun(ranks, script=ROOT / "tests/support/rank_checks.py")
     succeed(job)
@@ -103,6 +105,7 @@ def test_a_signal_to_the_launcher_saves_and_any_number_of_ranks_continues():
     assert Script(SCRIPT).train(f"--total-timesteps {step + 96}", folder="run").step() == step + 96
 
 
+@pytest.mark.exhaustive
 def test_a_signal_to_one_rank_saves():
     job = torchrun(2, SMALL, ENDLESS, "--update-epochs 20")
     wait_until(has_rows())
@@ -238,6 +241,7 @@ def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate():
     assert len(run.episodes()) == 80 and set(run.chart("info/terms/t")[:, 1]) == {2.5}
 
 
+@pytest.mark.exhaustive
 def test_masks_and_mixed_actions():
     """The environment refuses an illegal action."""
     flags = "--env-id masked_envs:Masked-v0 --mask-actions --lstm-size 4 --eval-episodes 2"
@@ -246,6 +250,7 @@ def test_masks_and_mixed_actions():
     assert job.wait() != 0 and job.output.count("no legal action") == 1, job.output
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_evaluate_without_changing_training_and_one_continues():
     plain = Folder(shutil.move(succeed(torchrun(2, SMALL, TRAP, "--eval-interval 0")).path, "plain"))
     run = succeed(torchrun(2, SMALL, TRAP))

@@ -19,6 +19,7 @@ def test_there_are_nine_and_they_are_short():
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_random_network_distillation(memory):
     flags = QUICK, memory, "--env-id probes:Lock-v0 --gamma 0.9 --ent-coef 0.1"
     run = train_with_a_stop(patched("Random network distillation"), 40_000, *flags)
@@ -42,6 +43,7 @@ def test_gru():
     assert np.abs(once.chart("losses/old_approx_kl")[:, 1]).max() < 1e-5, "replay differs from acting"
 
 
+@pytest.mark.sampled
 def test_beta_distribution(memory):
     """The best action is the upper bound. A Gaussian's clipped samples land on it exactly, and a Beta's only near."""
     flags = QUICK, memory, "--env-id probes:Target-v0 --learning-rate 1e-2 --eval-episodes 1 --eval-greedy"
@@ -55,6 +57,7 @@ def test_beta_distribution(memory):
     )
 
 
+@pytest.mark.sampled
 def test_cost_value(memory):
     """The reward is a - 1 and the cost is a², so the best action is 0.5, not 1."""
     flags = "--env-id probes:Target-v0 --no-norm-reward --learning-rate 5e-3 --eval-episodes 1 --eval-greedy"
@@ -89,6 +92,7 @@ def test_kl_penalty(memory):
     assert run.json("summary")["train_return"] > 60  # random play gets 22
 
 
+@pytest.mark.sampled
 def test_critic_optimiser(memory):
     script = patched("A critic with its own optimiser")
     flags = QUICK, memory, "--env-id probes:Constant-v0 --total-timesteps 512 --target-kl 0"
@@ -109,6 +113,7 @@ def test_critic_optimiser(memory):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_curriculum(memory):
     script = patched("A curriculum")
     run = script.train("--env-id Pendulum-v1 --total-timesteps 7e4 --eval-episodes 0", memory)
@@ -116,6 +121,7 @@ def test_curriculum(memory):
     assert gravity[0] == 2 < gravity[-1] and (np.diff(gravity) >= 0).all()
 
 
+@pytest.mark.sampled
 def test_entropy_schedule(memory):
     flags = "--env-id probes:Bandit-v0 --ent-coef 1 --no-norm-adv --no-norm-reward --no-anneal-lr --learning-rate 1e-2"
     shares = train_with_a_stop(patched("An entropy schedule"), 10_000, QUICK, memory, flags).episodes()[:, 1]

@@ -55,6 +55,7 @@ def continue_and_compare(script, flags, folder):
     reward=st.sampled_from([1e-9, 1, 1e6]),
     lstm=st.sampled_from([0, 3]),
 )
+@pytest.mark.sampled
 def test_actions_are_legal_returns_are_true_and_nothing_is_lost(name, kind, obs, action, ends, reward, lstm):
     script, folder = Script(ROOT / f"{name}.py"), Path(tempfile.mkdtemp(dir="."))
     TASK.update(obs=obs, action=action, ends=ends, reward=reward, log=folder / "log")
@@ -75,6 +76,7 @@ def test_actions_are_legal_returns_are_true_and_nothing_is_lost(name, kind, obs,
 )
 @settings(max_examples=3, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 1000), limit=st.integers(2, 18))
+@pytest.mark.sampled
 def test_the_same_on_back_ends_that_have_only_their_own_tasks(script, env, seed, limit):
     """These keep no log, so one is kept at their interface."""
 

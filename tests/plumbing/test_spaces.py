@@ -118,6 +118,7 @@ def test_envpool(script):
 
 @pytest.mark.scripts("ppo", "ppg")
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_procgen_through_a_short_cycle(script):
     run = script.train(script.small(), "--env-id StarpilotEasy-v0 --eval-episodes 1 --eval-max-steps 5")
     assert "preset procgen" in run.output and "impala" in run.output

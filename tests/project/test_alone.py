@@ -35,7 +35,9 @@ def bare_python(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "dict and lstm")) for x in TASKS]
+)
 def test_it_trains_stops_continues_and_evaluates(script, task):
     copy, run = alone(script), Folder("run")
     flags = script.small(), *TASKS[task], "--eval-episodes 1 --eval-max-steps 5 --run-dir run"
@@ -102,6 +104,7 @@ def test_the_package_s_folder_beside_the_script_is_enough(script, bare_python):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_importing_does_nothing_and_an_ordinary_run_imports_no_extra(script):
     alone(script)
     check = "import alone, os, sys; assert os.listdir() == ['alone.py']; alone.main();"

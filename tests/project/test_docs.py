@@ -52,6 +52,7 @@ def test_from_a_copy_to_a_figure():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_whole_study():
     copy, tune, sweep, plot = commands("docs/experiments.md")
     for name in "ppo.py", "tools":

@@ -14,6 +14,7 @@ COMMANDS = ["ppo", "ppg", "a2c-gae", "torchrun --standalone --local-addr 127.0.0
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split()[0])
+@pytest.mark.sampled
 def test_command(command):
     Path("my_env.py").write_text(
         "import gymnasium\ngymnasium.register('Tiny-v0', gymnasium.spec('Taxi-v4').entry_point)"

@@ -23,6 +23,7 @@ def test_video_does_not_change_what_is_learned(script):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("env", ["ALE/Breakout-v5", "minigrid:MiniGrid-Empty-5x5-v0", "Hopper-v5", "StarpilotEasy-v0"])
+@pytest.mark.sampled
 def test_videos_are_in_colour_and_move(script, env):
     run = script.train(script.small(), "--total-timesteps 1 --hidden-size 8 --env-id", env)
     script.run("--eval-only --capture-video --eval-max-steps 8 --run-dir", run.path)
