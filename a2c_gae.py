@@ -1666,8 +1666,9 @@ class Envs:
         self.start = np.ones(self.num_envs, bool)
         self.has_ended = np.zeros(self.num_envs, bool)  # then the next step only resets
         self.lives = info_numbers(info, "lives", self.num_envs)
-        self.playing = np.zeros(self.num_envs, EPISODE)
-        self.playing["env"] = range(self.num_envs)
+        self.scores = np.zeros(self.num_envs)
+        self.lengths = np.zeros(self.num_envs, int)
+        self.row = 0  # of the rollout
         self.ended: list[np.ndarray] = []
 
     def observe(self) -> Data:
@@ -1681,10 +1682,11 @@ class Envs:
         reward, terminated, truncated = as_outcome(self.args, self.num_envs, *outcome)
         self.read(obs, info)
         self.last_action = action
-        self.count(reward, terminated | truncated)
+        ended = terminated | truncated
+        self.count(reward, ended)
         valid = ~self.has_ended
         self.start = self.has_ended  # if this step only reset, the new observation starts an episode
-        self.has_ended = terminated | truncated
+        self.has_ended = ended
 
         if self.args.episodic_life:
             lives = info_numbers(info, "lives", self.num_envs)
@@ -1706,20 +1708,31 @@ class Envs:
         return on_host if self.device.type == "cpu" else on_host.to(self.device, non_blocking=True)
 
     def count(self, reward: np.ndarray, ended: np.ndarray) -> None:
-        playing = self.playing
-        playing["score"] = np.where(self.start, reward, playing["score"] + reward)
-        playing["length"] = np.where(self.start, 1, playing["length"] + 1)
+        self.scores[self.start] = 0
+        self.lengths[self.start] = 0
+        self.scores += reward
+        self.lengths += 1
+        if np.count_nonzero(ended):
+            self.ended.append(self.playing[ended])
+        self.row += 1
+
+    @property
+    def playing(self) -> np.ndarray:
+        """Each environment's episode so far."""
+        episodes = np.empty(self.num_envs, EPISODE)
+        episodes["step"] = self.row
+        episodes["env"] = np.arange(self.num_envs)
+        episodes["score"] = self.scores
+        episodes["length"] = self.lengths
         success_key = "is_success" if "is_success" in self.info else "success"
-        playing["success"] = info_numbers(self.info, success_key, self.num_envs)
-        if ended.any():
-            self.ended.append(playing[ended])
-        playing["step"] += 1
+        episodes["success"] = info_numbers(self.info, success_key, self.num_envs)
+        return episodes
 
     def take_episodes(self) -> np.ndarray:
         """Those that have ended since the last call."""
-        episodes = np.concatenate([self.playing[:0], *self.ended], dtype=EPISODE)
+        episodes = np.concatenate([np.empty(0, EPISODE), *self.ended], dtype=EPISODE)
         self.ended.clear()
-        self.playing["step"] = 0
+        self.row = 0
         return episodes
 
 

@@ -46,9 +46,19 @@ class MaskLayout:
 
     def legal(self, mask: Any, count: int) -> tuple[Tensor, Tensor]:
         """The legal options of a batch, and which rows have a choice with none. There, all are let through."""
+        is_joined = type(mask) is np.ndarray and mask.shape == (count, self.size) and mask.dtype.kind in "biuf"
+        if is_joined and self.device == CPU and mask.min(initial=0) >= 0:  # the usual case, in a third of the time
+            return self.legal_in_numpy(mask)
         legal = self.join(mask, (count,))
         is_empty = ~legal.any(-1, keepdim=True)
         return legal | (is_empty & self.exists), is_empty.any(-2).squeeze(-1)
+
+    def legal_in_numpy(self, mask: np.ndarray) -> tuple[Tensor, Tensor]:
+        exists = self.exists.numpy()
+        legal = np.zeros((len(mask), *exists.shape), bool)
+        legal[:, exists] = mask > 0
+        is_empty = ~legal.any(-1, keepdims=True)
+        return torch.from_numpy(legal | (is_empty & exists)), torch.from_numpy(is_empty.any((1, 2)))
 
     def join(self, mask: Any, batch: tuple[int, ...] = ()) -> Tensor:
         if holds_single_masks(mask) and (len(mask),) == batch:

@@ -89,8 +89,8 @@ BUGS = {
     "action offset ignored": ('x.astype(int) + getattr(space, "start", 0)', "x", "discrete_action", "illegal action"),
     "environments not seeded": ("call_env(vector.reset, seed=seeds)", "vector.reset()", "seed_repeats", "both seeded"),
     "episode counters not reset": (
-        'np.where(self.start, reward, playing["score"] + reward)',
-        'playing["score"] + reward',
+        "self.scores[self.start] = 0",
+        "pass",
         "counted",
         "counters reset",
     ),
