@@ -1880,6 +1880,7 @@ class Envs:
         self.vector = vector
         self.args = args
         self.device = device
+        self.tensor: Callable = torch.from_numpy if device.type == "cpu" else self.upload
         self.num_envs = vector.num_envs
         self.parts = observed_parts(vector.single_observation_space, args)
         self.actions = Actions(vector.single_action_space, args)
@@ -1891,7 +1892,7 @@ class Envs:
         self.scores = np.zeros(self.num_envs)
         self.lengths = np.zeros(self.num_envs, int)
         self.row = 0  # of the rollout
-        self.ended: list[np.ndarray] = []
+        self.ended: list[tuple] = []
 
     def observe(self) -> Data:
         """What the agent acts on. With --mask-actions, the package adds `legal`."""
@@ -1925,9 +1926,8 @@ class Envs:
         self.info = info
         self.obs = {part.key: self.tensor(part.encode(part.find(obs, (self.num_envs,)))) for part in self.parts}
 
-    def tensor(self, x: np.ndarray) -> Tensor:
-        on_host = torch.from_numpy(x)
-        return on_host if self.device.type == "cpu" else on_host.to(self.device, non_blocking=True)
+    def upload(self, x: np.ndarray) -> Tensor:
+        return torch.from_numpy(x).to(self.device, non_blocking=True)
 
     def count(self, reward: np.ndarray, ended: np.ndarray) -> None:
         self.scores[self.start] = 0
@@ -1935,24 +1935,22 @@ class Envs:
         self.scores += reward
         self.lengths += 1
         if np.count_nonzero(ended):
-            self.ended.append(self.playing[ended])
+            self.ended += self.records(ended.nonzero()[0])
         self.row += 1
+
+    def records(self, envs: np.ndarray) -> Iterable[tuple]:
+        successes = info_numbers(self.info, "is_success" if "is_success" in self.info else "success", self.num_envs)
+        columns = envs, self.scores[envs], self.lengths[envs], successes[envs]
+        return zip(itertools.repeat(self.row), *(column.tolist() for column in columns))
 
     @property
     def playing(self) -> np.ndarray:
         """Each environment's episode so far."""
-        episodes = np.empty(self.num_envs, EPISODE)
-        episodes["step"] = self.row
-        episodes["env"] = np.arange(self.num_envs)
-        episodes["score"] = self.scores
-        episodes["length"] = self.lengths
-        success_key = "is_success" if "is_success" in self.info else "success"
-        episodes["success"] = info_numbers(self.info, success_key, self.num_envs)
-        return episodes
+        return np.fromiter(self.records(np.arange(self.num_envs)), EPISODE)
 
     def take_episodes(self) -> np.ndarray:
         """Those that have ended since the last call."""
-        episodes = np.concatenate([np.empty(0, EPISODE), *self.ended], dtype=EPISODE)
+        episodes = np.array(self.ended, EPISODE)
         self.ended.clear()
         self.row = 0
         return episodes
