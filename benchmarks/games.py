@@ -16,7 +16,7 @@ from launch import print_header, print_row
 
 import ppo
 
-SPREAD, SPREAD_STEPS = "mpe2.simple_spread_v4:parallel_env", 500_000
+SPREAD, SPREAD_STEPS = "mpe2.simple_spread_v4:parallel_env", 300_000
 CONNECT_FOUR, CONNECT_FOUR_STEPS = "pettingzoo.classic.connect_four.connect_four:env", 1_000_000
 LAST_EPISODES = 1500  # of agents: 500 games
 GAMES = 500  # from each seat

@@ -58,7 +58,7 @@ class MaskLayout:
         legal = np.zeros((len(mask), *exists.shape), bool)
         legal[:, exists] = mask > 0
         is_empty = ~legal.any(-1, keepdims=True)
-        return torch.from_numpy(legal | (is_empty & exists)), torch.from_numpy(is_empty.any((1, 2)))
+        return torch.from_numpy(legal | (is_empty & exists)), torch.from_numpy(is_empty).any(1)[:, 0]
 
     def join(self, mask: Any, batch: tuple[int, ...] = ()) -> Tensor:
         if holds_single_masks(mask) and (len(mask),) == batch:
