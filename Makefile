@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 TORCH = $$(grep '^torch==' constraints.txt)
-PYTEST = .venv/bin/python -m pytest --numprocesses 2
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: train test test-fast test-exhaustive test-mjlab lint bench gpu
 
@@ -12,7 +12,7 @@ test: .venv/dev.stamp
 	$(PYTEST)
 
 test-fast: .venv/dev.stamp
-	$(PYTEST) -m "not slow and not exhaustive" -k "not ppo_multigpu or test_copies"
+	$(PYTEST) -m "not slow and not exhaustive" --sample
 
 test-exhaustive: .venv/dev.stamp
 	$(PYTEST) -m exhaustive

@@ -1048,7 +1048,7 @@ class Residual(nn.Module):
 
 def is_stock_step(step: Callable) -> bool:
     """Whether `Memory.step` is unedited, and so does what `replay_lstm` does."""
-    return checksum(inspect.getsource(step)) == 3201086586  # that of the text in ppo.py
+    return checksum(inspect.getsource(step)) == 3201086586  # that of its text as we ship it
 
 
 def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> Tensor:
@@ -2436,8 +2436,9 @@ class Logs:
     def add_rollout(self, episodes: np.ndarray, histograms: Data, valid: Tensor) -> None:
         step = self.checkpoint.global_step
         seconds = self.checkpoint.progress["seconds"]
-        rows = episodes[["step", "score", "length"]].tolist()
-        self.csv.write("".join([f"{end},{score},{length},{seconds:.3f}\n" for end, score, length in rows]).encode())
+        template = "{},{},{}," + f"{seconds:.3f}\n"
+        lines = itertools.starmap(template.format, episodes[["step", "score", "length"]].tolist())
+        self.csv.write("".join(lines).encode())  # with no loop in Python, as a simulator may end thousands
         for tag, values in episode_metrics(episodes).items():
             self.pending[tag] += values
         self.pending["charts/SPS"] = [step / seconds]

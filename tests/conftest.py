@@ -21,6 +21,7 @@ NOT_REPEATS = "test_copies", "test_errors", "test_loss", "test_released"
 
 def pytest_addoption(parser):
     parser.addoption("--script", help="run only the probes, on this copy of one of the scripts")
+    parser.addoption("--sample", action="store_true", help="run only the first case of every test")
 
 
 def pytest_configure(config):
@@ -45,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("probe")]
     sampled = set()
     for item in items:
-        if item.get_closest_marker("sampled") and not config.option.script:
+        if (config.option.sample or item.get_closest_marker("sampled")) and not config.option.script:
             if item.function in sampled:
                 item.add_marker(pytest.mark.exhaustive)
             sampled.add(item.function)

@@ -254,6 +254,7 @@ def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
 
 @every_script
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_no_python_loop_runs_over_environments(script):
     def lines_run(num_envs):
         def trace(frame, event, argument):

@@ -92,6 +92,7 @@ def test_the_fused_replay_equals_the_plain_loop(script, seed, steps, envs, rate)
 
 
 @plumbing
+@pytest.mark.slow
 def test_a_lost_life_terminates_without_a_reset(script):
     flags = "--env-id BreakoutNoFrameskip-v4 --num-envs 2 --num-steps 600 --lstm-size 4 --encoder mlp --hidden-size 2"
     setup = Setup(script, flags)

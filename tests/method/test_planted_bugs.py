@@ -48,8 +48,8 @@ BUGS = {
         "reset steps masked",
     ),
     "reset steps counted": (
-        """rollout["valid"].sum(1)""",
-        """(rollout["valid"] | True).sum(1)""",
+        "valid.sum(1).tolist()",
+        "(valid | True).sum(1).tolist()",
         "counted",
         "reset steps counted",
     ),
@@ -95,7 +95,7 @@ BUGS = {
         "counters reset",
     ),
     "scaled rewards clipped": (
-        "rewards / torch.max(self.statistics.std, self.statistics.peak / 10)",
+        "rewards / torch.max(statistics.std, torch.max(statistics.peak, largest_reward) / 10)",
         "(rewards / self.statistics.std).clamp(-10, 10)",
         "rare_reward",
         "clipped to the same",

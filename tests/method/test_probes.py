@@ -117,6 +117,7 @@ def test_the_entropy_bonus_has_its_known_optimum(script):
 
 
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_memory_recalls_a_cue(script):
     """The median of three seeds, as about one correct run in twenty learns the cue and then loses it."""
     runs = [learn(script, "Recall", 20_000, f"--lstm-size 32 --seed {seed}") for seed in (1, 2, 3)]

@@ -40,7 +40,7 @@ def test_the_folder_and_its_tags(script):
 @every_script
 def test_a_budget_below_one_batch_trains_once_and_reports_the_truth(script):
     run = script.train(script.small(), "--env-id probes:Constant-v0 --num-steps 128 --total-timesteps 100")
-    expected = dict(global_step=512, seconds=0, sps=0, train_return=None, eval_return=None)
+    expected = dict(global_step=512, seconds=0, sps=0, train_return=None, eval_return=None, eval_capped=None)
     assert run.json("summary") | {"seconds": 0, "sps": 0} == expected
     assert len(run.chart("losses/value_loss")) == 1
 

@@ -183,7 +183,7 @@ def test_an_edited_copys_run_loads_quietly_through_that_copy_alone(name, edit, m
     shutil.copy(run.path / f"{name}.py", alias := f"copy_{edit.replace(' ', '_')}.py")
     importlib.invalidate_caches()
     check_against_evaluation(Script(alias), run.path, env_kwargs={}, eval_env_kwargs={"max_episode_steps": 3})
-    assert "Warning" not in capsys.readouterr().err
+    assert ".py" not in capsys.readouterr().err, "it warns of another script"
 
 
 @pytest.mark.parametrize(("edit", "episodes"), [("no weight", 1), ("the loss", 2)])
@@ -214,4 +214,4 @@ def test_a_run_of_a_renamed_copy_of_the_first_release_loads(capsys):
     shutil.copy(stored(1) / "ppo-box/ppo.py", "mine.py")
     Script("mine.py").train(Script(ROOT / "ppo.py").small(), folder="run")
     check_against_evaluation(Script(ROOT / "ppo.py"), "run")
-    assert "Warning" not in capsys.readouterr().err
+    assert ".py" not in capsys.readouterr().err, "it warns of another script"

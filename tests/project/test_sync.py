@@ -47,7 +47,10 @@ def test_a_copy_gains_the_plumbing_and_keeps_its_method_and_its_old_text(encodin
         (STALE.replace("import math\n", "import math\nfrom math import fsum as fmean\n"), "replace fmean"),
         (STALE.replace("    eval_greedy:", "    greedy:"), "needs eval_greedy"),
         (STALE.replace("check_signals()\n", "mine()\n", 1) + "def mine(): pass\n", "uses mine"),
-        (STALE.replace("    seed: int", "    mine: int = 0\n    seed: int") + "def f(args): args.mine\n", "reads mine"),
+        (
+            STALE.replace("    # -- Algorithm", "    mine: int = 0\n    # -- Algorithm") + "def f(args): args.mine\n",
+            "reads mine",
+        ),
         ("def (\n" + STALE, "bad.py, line 1"),
         (None, "bad.py"),
     ],

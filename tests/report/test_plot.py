@@ -181,7 +181,7 @@ def test_a_checkpoint_is_read_for_its_count_alone():
 
 def test_a_flag_that_the_plot_has_never_heard_of_is_ignored_at_its_default():
     old = (ROOT / "ppo.py").read_text()
-    new = old.replace("    seed: int = 1", "    novelty: tuple[int, ...] = (1, 2)\n    seed: int = 1")
+    new = old.replace("    # -- Algorithm", "    novelty: tuple[int, ...] = (1, 2)\n    # -- Algorithm")
     make_run("a", [1], source=old)
     make_run("b", [1], source=new, novelty=[1, 2])
     make_run("c", [1], source=new, novelty=[3])

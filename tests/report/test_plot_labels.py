@@ -133,7 +133,7 @@ def test_a_flag_gets_no_credit_for_another_releases_preset(is_recorded):
 def test_two_defaults_of_a_new_flag_are_never_pooled():
     sweep("a", PENDULUM)
     for default in 1, 2:
-        source = SOURCE.replace("    seed: int = 1", f"    novelty: int = {default}\n    seed: int = 1")
+        source = SOURCE.replace("    # -- Algorithm", f"    novelty: int = {default}\n    # -- Algorithm")
         sweep(f"b{default}", PENDULUM, source=source)
     assert [count for _, count in counts()] == [2, 1]
 
