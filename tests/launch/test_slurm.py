@@ -1,5 +1,6 @@
 """Sweeps on a cluster. The quick tests run the batch script under bash; the exhaustive ones start a real Slurm."""
 
+import fcntl
 import json
 import os
 import re
@@ -340,6 +341,9 @@ def test_only_failed_cancelled_and_new_runs_are_submitted_again(cluster):
 def test_a_submission_whose_answer_is_lost_is_not_repeated(cluster, then, code):
     flags = "--slurm --seeds 1 2 --partition closed -- mock.py"
     sweep_in_a_process(flags, code=code, PATH=programs(sbatch=f'{shutil.which("sbatch")} "$@"; {then}'))
+    for path in Path(OUT).glob(".slurm/*/batch.sh"):  # our stand-in for sbatch may outlive the sweep by a moment
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
     assert sweep(flags).count(": pending as job") == len(queue()) == 2
 
 
