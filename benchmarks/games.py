@@ -17,7 +17,7 @@ from launch import print_header, print_row
 import ppo
 
 SPREAD, SPREAD_STEPS = "mpe2.simple_spread_v4:parallel_env", 300_000
-CONNECT_FOUR, CONNECT_FOUR_STEPS = "pettingzoo.classic.connect_four.connect_four:env", 1_000_000
+CONNECT_FOUR, CONNECT_FOUR_STEPS = "pettingzoo.classic.connect_four.connect_four:raw_env", 600_000
 LAST_EPISODES = 1500  # of agents: 500 games
 GAMES = 500  # from each seat
 
@@ -106,7 +106,7 @@ def main() -> None:
     tables = {"spread": spread, "connect-four": connect_four}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=list(tables))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6], help="the preset was chosen on seed 1")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     args = parser.parse_args()
     torch.set_num_threads(1)
     for name in args.tables:

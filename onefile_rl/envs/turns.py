@@ -23,6 +23,7 @@ class Match:
         self.learner = learner
         self.opponent = opponent
         self.memory: Data = {}  # the opponent's
+        self.blunder_rate = torch.rand(()).item()  # the share of its moves that are random
         self.totals: dict[str, float] = defaultdict(float)
         self.reported = 0.0  # of the learner's total
         self.moves = 0  # the learner's

@@ -14,7 +14,6 @@ from onefile_rl.script import Agent, Data, Run, Script
 
 POOL_SIZE = 10
 SNAPSHOT_STEPS = 10_000  # between the learner's copies
-BLUNDER_RATE = 0.2  # of opponents' moves are random, or the learner meets only the positions that it likes itself
 GAMES_AGAINST_RANDOM = 32  # played at each of those, for the chart
 
 
@@ -93,7 +92,8 @@ class Opponent:
         step |= games.script.tree_map(lambda *rows: torch.cat(rows), *memories)
         policy, _, state = self.agent(step)
         action = policy.sample()
-        blunders = torch.rand(len(matches), 1) < BLUNDER_RATE
+        # Without random moves, the learner would meet only the positions that it likes itself.
+        blunders = torch.rand(len(matches), 1) < torch.tensor([[match.blunder_rate] for match in matches])
         if blunders.any():
             action = games.random_moves(matches).to(action).where(blunders.to(self.device), action)
         if self.has_memory:

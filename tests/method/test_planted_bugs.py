@@ -54,7 +54,7 @@ BUGS = {
         "reset steps counted",
     ),
     "memory not cleared": ('step["start"], state)', 'step["start"] & False, state)', "cleared", "memory cleared"),
-    "memory not cleared in acting": ("keep = ~start.unsqueeze(-1)", "keep = 1", "replay", "memory resets"),
+    "memory not cleared in acting": ("keep = ~start.unsqueeze(-1)", "keep = 1", "cleared", "memory cleared"),
     "memory not cleared in replay": (
         "self.cell, xs, starts,",
         "self.cell, xs, starts & False,",
