@@ -1769,6 +1769,7 @@ def make_in_cpp(args: Args, seeds: list[int]) -> Any:
 
 
 def make_env(args: Args) -> gym.Env:
+    env_family(args)  # a spawned worker has yet to import the id's module
     env = gym.make(env_spec(args), **{"disable_env_checker": True} | args.env_kwargs)  # it sees only the first step
     for wrapper in WRAPPERS:
         env = wrapper(env)
