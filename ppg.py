@@ -1003,7 +1003,7 @@ class Args(DeclaredArgs, metaclass=NotesGivenFlags):  # type: ignore[no-redef]
 
 
 FLAG_TYPES = get_type_hints(Args, globals(), include_extras=True)
-GIVEN: list[str] = []  # the flags that the user gave to this run, as opposed to those that the method sets
+GIVEN: list[str] = []  # the flags that the user gave to this run, without those that the method sets
 
 
 def as_flag(name: str) -> str:

@@ -35,7 +35,7 @@ def ours_on_spread(seed: int, **flags: Any) -> float:
 
 
 def peer_on_spread(seed: int) -> float:
-    """With the settings of PettingZoo's tutorial for Stable-Baselines3."""
+    """Its defaults, with a higher rate and larger minibatches."""
     import supersuit
     from mpe2.simple_spread_v4 import parallel_env
     from stable_baselines3 import PPO
