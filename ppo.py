@@ -1159,7 +1159,8 @@ class Statistics(nn.Module):
         new = moments(x.reshape(-1, len(self.mean)))
         if self.is_inherited and new[3].any():
             self.is_inherited = False
-            if not 1 / 30 < new[3].max() / self.peak.max() < 30:
+            old_size = torch.max(self.peak, self.deviation).max()  # version 0.1.0 kept no peak
+            if old_size and not 1 / 30 < new[3].max() / old_size < 30:
                 say("Note: the rewards are on another scale than in --init-from's run, so their scaling starts anew.")
                 self.moments.zero_()
         self.moments[:] = merge_moments(self.moments, new)

@@ -74,13 +74,14 @@ def test_from_a_run_to_a_policy():
     def python(program):
         return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
-    train, best, procgen, seen, export = (words[1:] for words in commands("docs/policies.md"))
+    train, best, procgen, seen, export, greedy = (words[1:] for words in commands("docs/policies.md"))
     called, loaded, exported = re.findall(r"```python\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.DOTALL)
     assert int(python(called)[-2]) < 200_000 and float(python(loaded + "print(score)")[-1]) > 400
 
     script = Script(ROOT / "ppo.py")
     script.run(shlex.join(train[1:]), "--total-timesteps 4000 --eval-interval 2000")
     assert "over 100 episodes" in script.run(shlex.join(best[1:])).output
+    assert "Evaluation: return" in script.run(shlex.join(greedy[1:])).output
     assert Job(ROOT / export[0], export[1:]).wait() == 0
     score = python(exported + "import sys; assert 'torch' not in sys.modules; print(score)")[-1]
     expected = python(loaded.replace("cartpole", "pendulum").replace("CartPole", "Pendulum") + "print(score)")[-1]
