@@ -361,7 +361,9 @@ class MixedHead(nn.Module):
 
     def __init__(self, discrete: CategoricalHead, box: GaussianHead) -> None:
         super().__init__()
-        self.discrete, self.box, self.size = discrete, box, discrete.size + box.size
+        self.discrete = discrete
+        self.box = box
+        self.size = discrete.size + box.size
 
     def forward(self, outputs: Tensor, step: Data) -> Mixed:
         for_discrete, for_box = outputs.split([self.discrete.size, self.box.size], -1)
@@ -1118,7 +1120,8 @@ def check_ranges(args: Args) -> None:
     for name, value in vars(args).items():
         ranges = [each for each in nested_types(FLAG_TYPES.get(name)) if isinstance(each, Range)]
         allowed = ranges[0] if ranges else Range(-math.inf)
-        for x in value if isinstance(value, tuple) else [value]:
+        values = value if isinstance(value, tuple) else [value]
+        for x in values:
             if isinstance(x, int | float) and not (math.isfinite(x) and allowed.low <= x <= allowed.high):
                 raise UsageError(f"{as_flag(name)} must be finite and from {allowed.low} to {allowed.high}, not {x}")
 
