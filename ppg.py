@@ -122,10 +122,12 @@ class Args:
     # -- Machine
     cuda: Free[bool] = True  # use a GPU if there is one
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
+    tf32: Free[bool] = True  # on a GPU, multiply matrices at a lower precision, which is faster
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
 
     # -- Extras that need the package
     compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
+    num_workers: Free[Count] = 1  # processes that step the environments, this one among them; the run is the same
     mask_actions: bool = False  # take only the discrete actions that the environment's mask calls legal
     stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
     log_info: Free[tuple[str, ...]] = ()  # numbers from `info` to chart; a/b is nested, and a dictionary gives all
@@ -865,7 +867,7 @@ import threading
 import time
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -1725,7 +1727,7 @@ def open_vector(args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
         cleanup.callback(close_env, vector)
         return vector
     if args.vectorization == "async":
-        return extra("envs.workers.open_async", "--vectorization async")(args, seeds, cleanup)
+        return extra("envs.workers.open_vector", "--vectorization async")(args, seeds, cleanup)
     if comes_as_batch(args):
         with suppress(TypeError):  # it may take fewer arguments than the single environment
             vector = call_env(gym.make_vec, args.env_id, len(seeds), **args.env_kwargs)
@@ -1735,6 +1737,8 @@ def open_vector(args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
                 call_env(vector.reset, seed=seeds[0])
                 return vector
             close_env(vector)
+    if min(getattr(args, "num_workers", 1), len(seeds)) > 1:
+        return extra("envs.workers.open_vector", "--num-workers")(args, seeds, cleanup)
     vector = SyncVectorEnv([lambda: cleanup.enter_context(call_env(make_env, args))] * len(seeds), copy=False)
     call_env(vector.reset, seed=seeds)
     return vector
@@ -1892,11 +1896,9 @@ class Envs:
         self.vector = vector
         self.args = args
         self.device = device
-        self.tensor: Callable = torch.from_numpy if device.type == "cpu" else self.upload
         self.num_envs = vector.num_envs
         self.parts = observed_parts(vector.single_observation_space, args)
         self.actions = Actions(vector.single_action_space, args)
-        self.read(obs, info)
         self.last_action = self.actions.zeros(self.num_envs).to(device)
         self.start = np.ones(self.num_envs, bool)
         self.has_ended = np.zeros(self.num_envs, bool)  # then the next step only resets
@@ -1905,17 +1907,19 @@ class Envs:
         self.lengths = np.zeros(self.num_envs, int)
         self.row = 0  # of the rollout
         self.ended: list[tuple] = []
+        self.info = info
+        self.hand_over(obs, {})
 
     def observe(self) -> Data:
         """What the agent acts on. With --mask-actions, the package adds `legal`."""
-        return {"obs": self.obs, "start": self.tensor(self.start), "last_action": self.last_action}
+        return {"obs": self.obs, "start": self.start_on_device, "last_action": self.last_action}
 
     def step(self, action: Tensor) -> Data:
         """What followed the action. Where environments reset at once, the package adds the `next` obs."""
         obs, *outcome, info = call_env(self.vector.step, self.actions.to_env(action))
         check_signals()
         reward, terminated, truncated = as_outcome(self.args, self.num_envs, *outcome)
-        self.read(obs, info)
+        self.info = info
         self.last_action = action
         ended = terminated | truncated
         self.count(reward, ended)
@@ -1931,15 +1935,16 @@ class Envs:
         for key in INFO_KEYS:
             numbers = info_numbers(info, key, self.num_envs)
             arrays[key] = np.where(np.isnan(numbers), 0, numbers).astype(np.float32)
-        return {key: self.tensor(x) for key, x in arrays.items()}
+        return self.hand_over(obs, arrays)
 
-    def read(self, obs: Any, info: Data) -> None:
+    def hand_over(self, obs: Any, outcome: Data) -> Data:
+        """Keep what `observe` gives, and return the outcome as tensors."""
         self.raw_obs = obs
-        self.info = info
-        self.obs = {part.key: self.tensor(part.encode(part.find(obs, (self.num_envs,)))) for part in self.parts}
-
-    def upload(self, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(x).to(self.device, non_blocking=True)
+        encoded = {part.key: part.encode(part.find(obs, (self.num_envs,))) for part in self.parts}
+        tensors = upload(encoded | outcome | {"start": self.start}, self.device)
+        self.obs = {key: tensors.pop(key) for key in encoded}
+        self.start_on_device = tensors.pop("start")
+        return tensors
 
     def count(self, reward: np.ndarray, ended: np.ndarray) -> None:
         self.scores[self.start] = 0
@@ -1966,6 +1971,17 @@ class Envs:
         self.ended.clear()
         self.row = 0
         return episodes
+
+
+def upload(arrays: dict[Any, np.ndarray], device: torch.device) -> dict[Any, Tensor]:
+    """The arrays as tensors. To a GPU they go as one block of bytes, since each transfer has a fixed cost."""
+    tensors = {key: torch.from_numpy(x) for key, x in arrays.items()}
+    if device.type == "cpu":
+        return tensors
+    keys = sorted(arrays, key=lambda key: -arrays[key].itemsize)  # the widest type first, so that each is aligned
+    block = torch.cat([tensors[key].flatten().view(torch.uint8) for key in keys])
+    pieces = block.to(device, non_blocking=True).split([arrays[key].nbytes for key in keys])
+    return {key: x.view(tensors[key].dtype).view(arrays[key].shape) for key, x in zip(keys, pieces, strict=True)}
 
 
 def check_finite(args: Args, rollout: Data, steps: Sequence[object]) -> None:
@@ -2044,6 +2060,7 @@ def make_agent(args: Args) -> Agent:
     agent.env_spaces = spaces
     torch.set_num_threads(args.num_threads or useful_threads(agent, args))
     torch.backends.cudnn.deterministic = args.torch_deterministic
+    allow_tf32(getattr(args, "tf32", True), getattr(args, "tf32", True))
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # By default glibc gives a CNN's activations back to the system after every step, only to fault them in again.
         mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
@@ -2056,6 +2073,12 @@ def take_gpu(index: int | None) -> torch.device:
         torch.cuda.set_device(torch.cuda.current_device() if index is None else index)
         (torch.ones(1, device="cuda") + 1).item()
     return torch.device("cuda")
+
+
+def allow_tf32(in_matmul: bool, in_cudnn: bool) -> None:
+    if torch.cuda.is_initialized():
+        torch.backends.cuda.matmul.allow_tf32 = in_matmul
+        torch.backends.cudnn.allow_tf32 = in_cudnn
 
 
 def device_of(agent: nn.Module) -> torch.device:
@@ -2085,16 +2108,23 @@ def container_limit(name: str, cgroup: str = "/sys/fs/cgroup") -> float:
 
 
 def check_room(agent: Any, args: Args, kept: int = 0, flags: str = "--num-envs or --num-steps") -> int:
-    """About how many bytes the rollouts take, if the machine has them: the last, the new one twice, and `kept` more."""
+    """About how many bytes a rank's rollouts take: the last, the new one twice, and `kept` more on the host."""
     parts = observed_parts(agent.env_spaces[0], args)
     obs_size = sum(math.prod(part.shape) * np.dtype(part.dtype).itemsize for part in parts)
     state_size = sum(x.nbytes for x in leaves(agent.initial_state(1)).values())
-    rows = (3 + kept) * (args.num_steps + 1) * args.num_envs * ranks.local_size // ranks.size
-    size = rows * (obs_size + state_size + 32)
+    rollout_size = (args.num_steps + 1) * args.num_envs // ranks.size * (obs_size + state_size + 32)
+    counts = Counter({device_of(agent): 3}) + Counter({torch.device("cpu"): kept})
+    for device, count in counts.items():
+        if (size := count * rollout_size) > memory_of_rank(device):
+            raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in the memory of {device}: lower {flags}")
+    return counts.total() * rollout_size
+
+
+def memory_of_rank(device: torch.device) -> float:
+    if device.type != "cpu":
+        return torch.cuda.get_device_properties(device).total_memory
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    if size > min(memory, container_limit("memory.max")):
-        raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory: lower {flags}")
-    return size
+    return min(memory, container_limit("memory.max")) / ranks.local_size
 
 
 def seed_stream(args: Args, purpose: str, count: int) -> list[int]:
@@ -2128,7 +2158,9 @@ def set_generators(state: Data) -> None:
 @contextmanager
 def caller_undisturbed() -> Iterator[None]:
     """Afterwards, the random generators and torch's settings are as they were."""
+    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     with ExitStack() as cleanup:
+        cleanup.callback(allow_tf32, *(each.fp32_precision == "tf32" for each in backends))
         cleanup.callback(set_generators, get_generators())
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         cleanup.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
@@ -2506,6 +2538,8 @@ def describe(run: Run, buffer_size: int) -> None:
     say(f"  device        {device_of(agent)}, {torch.get_num_threads()} thread(s), {ranks.size} rank(s)")
     say(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
     say(f"  folder        {run.checkpoint.folder}, from step {run.global_step:,}")
+    if getattr(args, "num_workers", 1) > 1 and not hasattr(vector, "crew"):
+        say("Note: --num-workers is not used, as there is one environment or they come as a batch.")
     is_in_obs = any(part.path[:1] == ("action_mask",) for part in run.envs.parts)
     is_in_info = "action_mask" in run.envs.info or np.any(run.envs.info.get("has_mask"))
     has_method = hasattr(vector, "action_masks") or hasattr(vector.unwrapped, "action_masks")

@@ -35,7 +35,7 @@ def open_vector(script: Script, args: Args, seeds: list[int], cleanup: ExitStack
         remedy = "it must give a Gymnasium Env or VectorEnv, or a PettingZoo game"
         raise script.UsageError(f"{args.env_id} gives a {made.__module__}.{made.__qualname__}: {remedy}")
     make = SimultaneousGames if issubclass(made, sys.modules["pettingzoo"].ParallelEnv) else TurnGames
-    games = make(script, args, len(seeds), cleanup)
+    games = make(script, args, seeds, cleanup)
     script.call_env(games.reset, seed=seeds)
     return games
 

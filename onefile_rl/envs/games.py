@@ -4,37 +4,49 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from onefile_rl.envs.info import as_number, entries
+from onefile_rl.envs.crew import Crew
+from onefile_rl.envs.info import batched_info, kept_info
 from onefile_rl.script import Args, Data, Script
 
 Result = tuple[Any, float, bool, bool, Data]  # one row's observation, reward, terminated, truncated and info
 
 
+class Host:
+    """Holds one game, in whichever process steps it. What a subclass's methods return must be fit to pickle."""
+
+    def __init__(self, script: Script, args: Args, index: int) -> None:
+        kwargs = {name: x for name, x in args.env_kwargs.items() if name != "max_episode_steps"}
+        self.game = script.find_maker(args.env_id)(**kwargs)
+        self.info_keys = ["is_success", "success", "lives", *script.INFO_KEYS, *args.log_info]
+
+    def kept(self, info: Data) -> Data:
+        return kept_info(info, self.info_keys)
+
+    def close(self) -> None:
+        self.game.close()
+
+
 class Games(VectorEnv):
     """A subclass calls `set_rows`, and gives `begin` and `play` for lists of rows."""
 
-    def __init__(self, script: Script, args: Args, count: int, cleanup: ExitStack) -> None:
+    def __init__(self, script: Script, args: Args, host: type[Host], seeds: list[int], cleanup: ExitStack) -> None:
         self.script = script
         self.args = args
-        kwargs = dict(args.env_kwargs)
-        self.time_limit = kwargs.pop("max_episode_steps", None)
-        self.games = []
-        for _ in range(count):
-            self.games.append(script.call_env(script.find_maker(args.env_id), **kwargs))
-            cleanup.callback(script.close_env, self.games[-1])
-        self.agents = list(self.games[0].possible_agents)
-        fps = getattr(self.games[0], "metadata", {}).get("render_fps", 15)
+        self.time_limit = args.env_kwargs.get("max_episode_steps")
+        self.num_games = len(seeds)
+        self.crew = Crew(script, args, host, seeds, cleanup)
+        self.first_game = self.crew.own.members[0].game
+        self.agents = list(self.first_game.possible_agents)
+        fps = getattr(self.first_game, "metadata", {}).get("render_fps", 15)
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_fps": fps}
-        self.info_keys = ["is_success", "success", "lives", *script.INFO_KEYS, *args.log_info]
 
     def common_space(self, kind: str) -> Space:
         """The "observation" or "action" space, which all agents must share."""
-        first, *others = (getattr(self.games[0], f"{kind}_space")(agent) for agent in self.agents)
+        first, *others = (getattr(self.first_game, f"{kind}_space")(agent) for agent in self.agents)
         for other in others:
             if other != first:
                 problem = f"the agents of {self.args.env_id} share a policy, but have the {kind} spaces"
@@ -58,19 +70,19 @@ class Games(VectorEnv):
         raise NotImplementedError
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        obs, *_, info = self.batched(self.begin(seed or [None] * len(self.games)))
+        obs, *_, info = self.batched(self.begin(seed or [None] * self.num_games))
         return obs, info
 
     def step(self, actions: Any) -> Any:
         return self.batched(self.play(list(iterate(self.action_space, actions))))
 
     def render(self) -> Any:
-        return [self.games[0].render()]
+        return [self.first_game.render()]
 
     def batched(self, results: list[Result]) -> tuple:
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         outcome = self.script.as_outcome(self.args, len(results), rewards, terminated, truncated)
-        return self.stacked(observations), *outcome, self.batched_info(infos)
+        return self.stacked(observations), *outcome, batched_info(dict(enumerate(infos)), len(infos))
 
     def stacked(self, observations: Sequence[Any]) -> Any:
         for part in self.parts:
@@ -79,13 +91,3 @@ class Games(VectorEnv):
         space = self.single_observation_space
         empty: Any = create_empty_array(space, len(observations))
         return concatenate(space, observations, empty)
-
-    def batched_info(self, infos: Sequence[Data]) -> Data:
-        """The numbers that are read, with NaN for a row that has none, and any action masks."""
-        batch: Data = {}
-        for row, info in enumerate(infos):
-            for name, x, _ in entries(info, self.info_keys):
-                batch.setdefault(name, np.full(len(infos), np.nan))[row] = as_number(x)
-        if any("action_mask" in info for info in infos):
-            batch["action_mask"] = np.fromiter((info.get("action_mask") for info in infos), object)
-        return batch

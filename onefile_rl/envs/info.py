@@ -59,3 +59,29 @@ def as_number(x: Any) -> float:
     with suppress(TypeError, ValueError, RuntimeError):
         return np.asarray(x, float).item()
     return math.nan
+
+
+def kept_info(info: Mapping, keys: Sequence[str]) -> dict[str, Any]:
+    """Of one environment or agent: the numbers within `keys`, and any action mask."""
+    kept: dict[str, Any] = {name: as_number(x) for name, x, _ in entries(info, keys)}
+    if "action_mask" in info:
+        kept["action_mask"] = info["action_mask"]
+    return kept
+
+
+def batched_info(infos: Mapping[int, Mapping], count: int) -> dict[str, np.ndarray]:
+    """From what each row has kept. A row that lacks a number has NaN for it, and one that lacks a mask has None."""
+    batch: dict[str, np.ndarray] = {}
+    masks: list[Any] = [None] * count
+    for row, info in infos.items():
+        for name, x in info.items():
+            if name == "action_mask":
+                masks[row] = x
+                continue
+            if name not in batch:
+                batch[name] = np.full(count, math.nan)
+            batch[name][row] = x
+    if any("action_mask" in info for info in infos.values()):
+        are_alike = all(type(mask) is np.ndarray and mask.shape == masks[0].shape for mask in masks)
+        batch["action_mask"] = np.array(masks) if are_alike else np.fromiter(masks, object)
+    return batch

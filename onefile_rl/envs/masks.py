@@ -95,7 +95,7 @@ class MaskedEnvs(EnvsWrapper):
         envs = self.envs
         mask = find_mask(self.script, envs.args, envs.vector, envs.raw_obs, envs.info)
         legal, is_empty = self.layout.legal(mask, envs.num_envs)
-        self.legal = legal.to(envs.device)
+        self.legal = legal.to(envs.device, non_blocking=True)
         if isinstance(envs.has_ended, np.ndarray):
             self.is_stuck = is_empty.numpy() & ~envs.has_ended
         else:

@@ -1,6 +1,7 @@
 """Opens ids that come only as a batch. Some can start only once in a process, so `train` keeps its own to the end."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -80,6 +81,9 @@ def make(script: Script, args: Args, count: int, kwargs: Data, cleanup: ExitStac
     maker = script.find_maker(args.env_id)
     if maker:  # it may be able to make only the size that the user chose
         count = args.num_envs // script.ranks.size
+    if args.cuda and script.ranks.size > 1 and torch.cuda.is_available():
+        # To choose a preset, the simulator is opened before the method has given this rank its GPU.
+        script.take_gpu(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     kwargs = device_argument(script, args) | kwargs
     warnings.filterwarnings("ignore", ".*The VectorEnv .*AutoresetMode")  # it would come before our one message
     try:

@@ -1,5 +1,6 @@
 """Games in which all move at once (PettingZoo's ParallelEnv). Each agent of each game is a row of the batch."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -8,33 +9,81 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-from onefile_rl.envs.games import Games, Result
+from onefile_rl.envs.games import Games, Host, Result
 from onefile_rl.feature import EnvsWrapper
 from onefile_rl.script import Args, Data, Envs, Script
 
 
-class SimultaneousGames(Games):
+def adds_state(args: Args, own: spaces.Space) -> bool:
+    """Whether the critic asks for the game's state(), and not for a part of an agent's own observation."""
+    return "state" in args.critic_obs and not (isinstance(own, spaces.Dict) and "state" in own.spaces)
+
+
+class Arena(Host):
     """An agent that is out of its game says `terminated` at every step, so that none of those steps is valid."""
 
-    def __init__(self, script: Script, args: Args, count: int, cleanup: ExitStack) -> None:
-        super().__init__(script, args, count, cleanup)
-        own = self.common_space("observation")
+    def __init__(self, script: Script, args: Args, index: int) -> None:
+        super().__init__(script, args, index)
+        self.agents = list(self.game.possible_agents)
+        own = copy.deepcopy(self.game.observation_space(self.agents[0]))
         self.is_dict = isinstance(own, spaces.Dict)
+        self.adds_state = adds_state(args, own)
+        self.time_limit = args.env_kwargs.get("max_episode_steps")
+        own.seed(0)
+        self.placeholder = own.sample()  # shown by an agent that is out
+        self.playing: set = set()
+        self.length = 0
+
+    def begin(self, seed: int | None = None) -> list[Result]:
+        obs, infos = self.game.reset(seed=seed)
+        self.playing = set()
+        self.length = 0
+        return self.rows(obs, {}, {}, {}, infos)
+
+    def play(self, actions: list[Any]) -> list[Result]:
+        if not self.playing:
+            return self.begin()
+        by_agent = dict(zip(self.agents, actions, strict=True))
+        self.length += 1
+        return self.rows(*self.game.step({agent: by_agent[agent] for agent in self.game.agents}))
+
+    def rows(
+        self, obs: Mapping, rewards: Mapping, terminations: Mapping, truncations: Mapping, infos: Mapping
+    ) -> list[Result]:
+        game = self.game
+        shared = {"state": game.state()} if self.adds_state else {}
+        was_playing = self.playing
+        self.playing = set()
+        results = []
+        for number, agent in enumerate(self.agents):
+            truncated = bool(truncations.get(agent)) or self.length == self.time_limit
+            terminated = bool(terminations.get(agent)) or (agent not in game.agents and not truncations.get(agent))
+            if agent not in obs or (truncated and agent not in was_playing):  # there is nothing to bootstrap from
+                terminated = True
+            if not (terminated or truncated):
+                self.playing.add(agent)
+            own = obs.get(agent, self.placeholder)
+            seen = (dict(own) if self.is_dict else {"observation": own}) | {"agent": number} | shared
+            reward = rewards.get(agent, 0.0) if agent in was_playing else 0.0
+            results.append((seen, reward, terminated, truncated and not terminated, self.kept(infos.get(agent, {}))))
+        return results
+
+
+class SimultaneousGames(Games):
+    def __init__(self, script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> None:
+        super().__init__(script, args, Arena, seeds, cleanup)
+        own = self.common_space("observation")
         parts = dict(own.spaces) if isinstance(own, spaces.Dict) else {"observation": own}
         if "agent" in parts:
             raise script.UsageError(f'the key "agent" tells the policy who it is: rename that of {args.env_id}')
-        self.adds_state = "state" in args.critic_obs and "state" not in parts
         parts["agent"] = spaces.Discrete(len(self.agents))
-        if self.adds_state:
+        if adds_state(args, own):
             parts["state"] = self.state_space()
-        self.set_rows(count * len(self.agents), spaces.Dict(list(parts.items())))
-        own.seed(0)
-        self.placeholder = own.sample()  # shown by an agent that is out
-        self.playing: list[set] = [set() for _ in self.games]
-        self.lengths = [0] * count
+        self.set_rows(len(seeds) * len(self.agents), spaces.Dict(list(parts.items())))
+        self.results: list[Result] = []  # the latest
 
     def state_space(self) -> spaces.Space:
-        game = self.games[0]
+        game = self.first_game
         problem = f"--critic-obs state needs the state() of {self.args.env_id}"
         with self.script.refusing((NotImplementedError, AttributeError), problem, "give it one, or leave the flag out"):
             game.reset(seed=0)
@@ -42,49 +91,19 @@ class SimultaneousGames(Games):
         return getattr(game, "state_space", None) or spaces.Box(-np.inf, np.inf, state.shape)
 
     def begin(self, seeds: Sequence[int | None]) -> list[Result]:
-        return [row for index, seed in enumerate(seeds) for row in self.begin_one(index, seed)]
-
-    def begin_one(self, index: int, seed: int | None = None) -> list[Result]:
-        obs, infos = self.games[index].reset(seed=seed)
-        self.playing[index] = set()
-        self.lengths[index] = 0
-        return self.rows(index, obs, {}, {}, {}, infos)
+        return self.joined(self.crew.each(Arena.begin, {index: (seed,) for index, seed in enumerate(seeds)}))
 
     def play(self, actions: list[Any]) -> list[Result]:
-        results = []
-        for index, game in enumerate(self.games):
-            if not self.playing[index]:
-                results += self.begin_one(index)
-                continue
-            first_row = index * len(self.agents)
-            by_agent = dict(zip(self.agents, actions[first_row : first_row + len(self.agents)], strict=True))
-            self.lengths[index] += 1
-            results += self.rows(index, *game.step({agent: by_agent[agent] for agent in game.agents}))
-        return results
+        size = len(self.agents)
+        by_game = {index: (actions[index * size : (index + 1) * size],) for index in range(self.num_games)}
+        return self.joined(self.crew.each(Arena.play, by_game))
 
-    def rows(
-        self, index: int, obs: Mapping, rewards: Mapping, terminations: Mapping, truncations: Mapping, infos: Mapping
-    ) -> list[Result]:
-        game = self.games[index]
-        shared = {"state": game.state()} if self.adds_state else {}
-        was_playing = self.playing[index]
-        self.playing[index] = set()
-        results = []
-        for number, agent in enumerate(self.agents):
-            truncated = bool(truncations.get(agent)) or self.lengths[index] == self.time_limit
-            terminated = bool(terminations.get(agent)) or (agent not in game.agents and not truncations.get(agent))
-            if agent not in obs or (truncated and agent not in was_playing):  # there is nothing to bootstrap from
-                terminated = True
-            if not (terminated or truncated):
-                self.playing[index].add(agent)
-            own = obs.get(agent, self.placeholder)
-            seen = (dict(own) if self.is_dict else {"observation": own}) | {"agent": number} | shared
-            reward = rewards.get(agent, 0.0) if agent in was_playing else 0.0
-            results.append((seen, reward, terminated, truncated and not terminated, infos.get(agent, {})))
-        return results
+    def joined(self, by_game: dict[int, list[Result]]) -> list[Result]:
+        self.results = [row for index in range(self.num_games) for row in by_game[index]]
+        return self.results
 
     def are_out(self) -> np.ndarray:
-        return np.array([agent not in playing for playing in self.playing for agent in self.agents])
+        return np.array([terminated or truncated for _, _, terminated, truncated, _ in self.results])
 
 
 class AgentEpisodes(EnvsWrapper):

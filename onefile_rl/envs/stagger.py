@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from onefile_rl.envs.workers import WorkerEnvs
 from onefile_rl.feature import EnvsWrapper, Feature
 from onefile_rl.script import Envs, Script
 
@@ -32,7 +33,7 @@ def stagger(script: Script, envs: Envs) -> Envs:
         with torch.inference_mode():
             script.call_env(vector.stagger)
         return WholeEpisodes(envs, np.ones(envs.num_envs, bool))
-    holds_single_envs = isinstance(vector, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    holds_single_envs = isinstance(vector, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | WorkerEnvs)
     if not holds_single_envs or not all(vector.call("has_wrapper_attr", "steps_to_cut")):
         return envs
     limit = envs.args.env_kwargs.get("max_episode_steps") or script.env_spec(envs.args).max_episode_steps or 0

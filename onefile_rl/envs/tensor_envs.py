@@ -14,7 +14,7 @@ from onefile_rl.script import Args, Data, Script
 
 
 class TensorEnvs:
-    """It works on the simulator's device. With tensors, only `take_episodes` reads values, so no step waits."""
+    """With an agent on a GPU, it works on the simulator's device. With tensors, only `take_episodes` waits."""
 
     def __init__(
         self, script: Script, vector: VectorEnv, args: Args, device: torch.device, obs: Any, info: Data
@@ -27,11 +27,14 @@ class TensorEnvs:
         self.resets_at_once = vector.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
         tensors = [x for x in script.leaves(obs).values() if isinstance(x, Tensor)]
         self.has_tensors = bool(tensors)
-        self.env_device = tensors[0].device if tensors else CPU
+        simulator_device = tensors[0].device if tensors else CPU
+        self.env_device = CPU if device == CPU else simulator_device  # Apple's GPUs lack the float64 of the records
         self.parts = script.observed_parts(vector.single_observation_space, args)
         self.tensor_parts = [TensorPart(part, self.env_device) for part in self.parts]
         self.actions = script.Actions(vector.single_action_space, args)
-        self.sender = TensorActions(script, self.actions, self.env_device) if tensors else self.actions
+        self.sender = self.actions
+        if tensors:
+            self.sender = TensorActions(script, self.actions, self.env_device, simulator_device)
         self.info_keys = ["is_success", "success", *script.INFO_KEYS]
         if args.episodic_life:
             self.info_keys.append("lives")
@@ -50,9 +53,10 @@ class TensorEnvs:
         self.has_guessed = self.never  # at a final observation, where a time limit needed it
         self.may_warn = not args.eval_only
         self.read(obs, info)
+        self.hand_over({})
 
     def observe(self) -> Data:
-        return {"obs": self.obs, "start": self.start.to(self.device), "last_action": self.last_action}
+        return self.observed | {"last_action": self.last_action}
 
     def step(self, action: Tensor) -> Data:
         obs, *results, info = self.script.call_env(self.vector.step, self.sender.to_env(action))
@@ -71,7 +75,7 @@ class TensorEnvs:
             self.start = self.has_ended
             self.has_ended = ended
 
-        outcome = dict(reward=reward.float(), terminated=terminated, truncated=truncated, valid=valid)
+        outcome: Data = dict(reward=reward.float(), terminated=terminated, truncated=truncated, valid=valid)
         if self.args.episodic_life:
             lives = numbers.get("lives", self.missing)
             outcome["terminated"] = terminated | (valid & (lives < self.lives))
@@ -79,16 +83,27 @@ class TensorEnvs:
         for key in self.script.INFO_KEYS:
             x = numbers.get(key, self.missing)
             outcome[key] = torch.where(x.isnan(), 0, x).float()
-        on_device: Data = {key: x.to(self.device) for key, x in outcome.items()}
         final = info.get("final_obs", info.get("final_observation"))
         if self.resets_at_once and final is not None:
-            on_device["next"] = {"obs": self.with_final(obs, final, ended)}
+            outcome["next"] = {"obs": self.with_final(obs, final, ended)}
         elif self.resets_at_once:  # the observation from before the step stands in for the final one
             self.has_guessed = self.has_guessed | (truncated & ~terminated)
-            ended = ended.to(self.device)
             stand_ins = {key: x.where(for_rows(ended, x), self.obs[key]) for key, x in previous_obs.items()}
-            on_device["next"] = {"obs": stand_ins}
-        return on_device
+            outcome["next"] = {"obs": stand_ins}
+        return self.hand_over(outcome)
+
+    def hand_over(self, outcome: Data) -> Data:
+        """Keep what `observe` gives, and return the outcome: both on the agent's device."""
+        both = {"observed": {"obs": self.obs, "start": self.start}, "outcome": outcome}
+        if self.env_device == CPU != self.device:
+            arrays = {path: x.numpy() for path, x in self.script.leaves(both).items()}
+            tensors = self.script.upload(arrays, self.device)
+            in_order = map(tensors.get, arrays)
+            both = self.script.tree_map(lambda _: next(in_order), both)
+        elif self.env_device != self.device:
+            both = self.script.tree_map(lambda x: x.to(self.device), both)
+        self.observed = both["observed"]
+        return both["outcome"]
 
     def as_outcome(self, *results: Any) -> list[Tensor]:
         """The reward, `terminated` and `truncated`, with one entry for each environment."""
@@ -108,7 +123,7 @@ class TensorEnvs:
             self.out_of_range[part] = part.is_out_of_range(x) | self.out_of_range.get(part, False)
             if not self.has_tensors:
                 self.check_ranges()
-        return part.encode(x).to(self.device)
+        return part.encode(x)
 
     def check_ranges(self) -> None:
         for each, is_out in self.out_of_range.items():

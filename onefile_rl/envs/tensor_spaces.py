@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 def as_tensor(x: Any, dtype: Any, device: torch.device) -> Tensor:
     """A copy of an array or a tensor, as environments may refill theirs. `dtype` is NumPy's."""
     tensor = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.array(x, dtype))
-    return tensor.to(device, torch_dtype(dtype), copy=True, memory_format=torch.contiguous_format)
+    return tensor.to(device).to(torch_dtype(dtype), copy=True, memory_format=torch.contiguous_format)
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -72,15 +72,18 @@ class TensorPart:
 
 
 class TensorActions:
-    def __init__(self, script: Script, actions: Actions, device: torch.device) -> None:
+    """They are worked out on `device`, and then sent to the simulator's."""
+
+    def __init__(self, script: Script, actions: Actions, device: torch.device, destination: torch.device) -> None:
         self.script = script
         self.space = actions.space
         self.device = device
+        self.destination = destination
         self.parts = [TensorActionPart(part, device) for part in actions.parts]
 
     def to_env(self, action: Tensor) -> Any:
         action = action.to(self.device)
-        return self.script.nest(self.space, (part.to_env(action) for part in self.parts))
+        return self.script.nest(self.space, (part.to_env(action).to(self.destination) for part in self.parts))
 
 
 class TensorActionPart:

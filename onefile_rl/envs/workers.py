@@ -1,126 +1,147 @@
-"""--vectorization async: a process for each environment."""
+"""--num-workers and --vectorization async: single environments, stepped by several processes through shared memory."""
 
-import copy
 import ctypes
-import os
-import pickle
-import signal
-import sys
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
+import math
+import operator
+from contextlib import ExitStack
+from functools import partial, reduce
+from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
-import cloudpickle
-import gymnasium as gym
-import torch
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 
-from onefile_rl.script import Args, Script
+from onefile_rl.envs.crew import Crew
+from onefile_rl.envs.info import batched_info
+from onefile_rl.script import Args, Data, Script
 
-START_METHOD = "fork" if sys.platform == "linux" else None
-PR_SET_PDEATHSIG = 1
 
-
-def open_async(script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> gym.vector.VectorEnv:
-    # Gymnasium would print a worker's traceback before our one message.
-    warnings.filterwarnings("ignore", r"(?s).*(Received the following error|EnvError: |Raising the last exc)")
-    if hasattr(args.env_id, "function"):  # a lambda, or a notebook's class, reaches a spawned worker only by value
-        args = replace(args, env_id=copy.copy(args.env_id))
-        args.env_id.function = Portable(args.env_id.function)
-    make = partial(make_in_worker, script.make_env, script.call_env, script.seed_generators, args, os.getpid())
-    vector = script.call_env(AsyncVectorEnv, [ByName(partial(make, seed)) for seed in seeds], script.EnvError)
-    cleanup.callback(close, script, vector)
-    vector.reset(seed=seeds)
+def open_vector(script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
+    vector = WorkerEnvs(script, args, seeds, cleanup)
+    script.call_env(vector.reset, seed=seeds)
     return vector
 
 
-class ByName:
-    """A function that reaches a spawned worker by name. Gymnasium would copy it out of its script, and in part."""
+class SharedArray:
+    """Its memory has no name, and so goes with the last process that holds it, however that ends."""
 
-    def __init__(self, function: Callable[[], gym.Env]) -> None:
-        self.function = function
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.memory: Any = RawArray(ctypes.c_byte, math.prod(shape) * self.dtype.itemsize)
 
-    def __call__(self) -> gym.Env:
-        return self.function()
-
-    def __reduce__(self) -> tuple:
-        return pickle.loads, (pickle.dumps(self.function),)
-
-
-class Portable(partial):
-    """A function that is pickled with all that it needs."""
-
-    def __reduce__(self) -> tuple:
-        return pickle.loads, (cloudpickle.dumps(partial(self.func, *self.args, **self.keywords)),)
+    def view(self) -> np.ndarray:
+        return np.frombuffer(self.memory, self.dtype).reshape(self.shape)
 
 
-def make_in_worker(
-    make_env: Callable, call_env: Callable, seed_generators: Callable, args: Args, parent: int, seed: int
-) -> gym.Env:
-    if os.getpid() != parent:  # Gymnasium also makes one in the parent, to read its spaces
-        torch.set_num_threads(1)  # the parent's thread pool would deadlock here
-        seed_generators(args, f"worker {seed}")
-        signal.set_wakeup_fd(-1)  # a worker's signals are not the parent's
-        for number in signal.Signals:
-            if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):  # it must outlive these while the run saves
-                signal.signal(number, lambda *_: None)
-        if sys.platform == "linux":  # even a worker that hangs ends with the run
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    return ResetsItself(call_env(make_env, args), call_env)
+class Table:
+    """The shared arrays, with a row for each environment. The parts of a space are kept under their paths."""
+
+    def __init__(self, script: Script, args: Args, observation_space: Space, action_space: Space, rows: int) -> None:
+        def for_space(space: Any) -> SharedArray:
+            return SharedArray((rows, *space.shape), space.dtype)
+
+        self.spaces = observation_space, action_space
+        self.obs = {part.path: for_space(part.space) for part in script.observed_parts(observation_space, args)}
+        self.action = {path: for_space(part) for path, part in script.leaves(action_space).items()}
+        self.outcome = [SharedArray((rows,), dtype) for dtype in (float, bool, bool)]
+
+    def views(self) -> tuple[dict[tuple, np.ndarray], dict[tuple, np.ndarray], list[np.ndarray]]:
+        """Of the observations, the actions, and the reward, `terminated` and `truncated`."""
+        obs = {path: x.view() for path, x in self.obs.items()}
+        action = {path: x.view() for path, x in self.action.items()}
+        return obs, action, [x.view() for x in self.outcome]
 
 
-class ResetsItself(gym.Wrapper):
-    """Resets on the step after an episode's end. Gymnasium's own worker would do so even after a `reset`."""
+class Row:
+    """One environment, which reads and writes its row of the table. Its methods return its `info`, or None."""
 
-    def __init__(self, env: gym.Env, call_env: Callable) -> None:
-        super().__init__(env)
-        self.call_env = call_env
+    def __init__(self, table: Table, script: Script, args: Args, index: int) -> None:
+        self.nest = script.nest
+        self.index = index
+        self.obs, self.action, (self.reward, self.terminated, self.truncated) = table.views()
+        self.action_space = table.spaces[1]
         self.has_ended = False
+        self.env = script.make_env(args)
+        if (self.env.observation_space, self.env.action_space) != table.spaces:
+            script.close_env(self.env)
+            raise script.EnvError(f"the environments of {args.env_id} differ in their spaces")
 
-    def reset(self, **options: Any) -> Any:
-        self.has_ended = False
-        return self.call_env(self.env.reset, **options)
+    def reset(self, seed: int | None = None, options: Any = None) -> Data | None:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self.write(obs, 0.0, False, False, info)
 
-    def step(self, action: Any) -> Any:
+    def step(self) -> Data | None:
         if self.has_ended:
-            obs, info = self.reset()
-            return obs, 0.0, False, False, info
-        obs, reward, terminated, truncated, info = self.call_env(self.env.step, action)
+            return self.reset()
+        parts = (x[self.index].copy() for x in self.action.values())  # an environment may keep its action
+        return self.write(*self.env.step(self.nest(self.action_space, parts)))
+
+    def write(self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: Data) -> Data | None:
+        for path, array in self.obs.items():
+            array[self.index] = reduce(operator.getitem, path, obs)
+        self.reward[self.index] = reward
+        self.terminated[self.index] = terminated
+        self.truncated[self.index] = truncated
         self.has_ended = terminated or truncated
-        return obs, reward, terminated, truncated, info
+        return info or None
+
+    def call(self, name: str, arguments: tuple, options: Data) -> Any:
+        found = self.env.get_wrapper_attr(name)
+        return found(*arguments, **options) if callable(found) else found
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.env.set_wrapper_attr(name, value)
+
+    def close(self) -> None:
+        self.env.close()
 
 
-class AsyncVectorEnv(gym.vector.AsyncVectorEnv):
-    """Gymnasium's, with one message for a worker that has died."""
+class WorkerEnvs(VectorEnv):
+    """It gives what Gymnasium's SyncVectorEnv would, in arrays that the next step refills. Text parts are None."""
 
-    def __init__(self, makers: list[Callable[[], gym.Env]], error: type[Exception]) -> None:
-        self.error = error
-        with self.noticing_deaths():  # text cannot share memory
-            super().__init__(makers, shared_memory=False, context=START_METHOD, autoreset_mode="Disabled")
+    def __init__(self, script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> None:
+        with script.call_env(script.make_env, args) as env:  # the workers need their memory before they start
+            self.single_observation_space = env.observation_space
+            self.single_action_space = env.action_space
+            self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+            self.render_mode = env.render_mode
+        self.num_envs = len(seeds)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        table = Table(script, args, self.single_observation_space, self.single_action_space, self.num_envs)
+        obs, self.action, self.outcome = table.views()
+        self.obs = script.nest(
+            self.single_observation_space, map(obs.get, script.leaves(self.single_observation_space))
+        )
+        self.crew = Crew(script, args, partial(Row, table), seeds, cleanup)
 
-    @contextmanager
-    def noticing_deaths(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError) as cause:
-            raise self.error(f"an environment's worker process has ended, with {cause!r}") from None
-
-    def reset(self, **options: Any) -> Any:
-        with self.noticing_deaths():
-            return super().reset(**options)
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or [None] * self.num_envs
+        infos = self.crew.each(Row.reset, {index: (each, options) for index, each in enumerate(seeds)})
+        return self.obs, batched_info(infos, self.num_envs)
 
     def step(self, actions: Any) -> Any:
-        with self.noticing_deaths():
-            return super().step(actions)
+        for path, array in self.action.items():
+            array[:] = reduce(operator.getitem, path, actions)
+        infos = self.crew.step()
+        return self.obs, *self.outcome, batched_info(infos, self.num_envs)
 
+    def call(self, name: str, *arguments: Any, **options: Any) -> tuple:
+        results = self.crew.each(Row.call, dict.fromkeys(range(self.num_envs), (name, arguments, options)))
+        return tuple(map(results.get, range(self.num_envs)))
 
-def close(script: Script, vector: AsyncVectorEnv) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            script.call_env(vector.close)
-        except Exception:  # a worker has died, which the run has reported
-            vector.closed = True
-    for worker in vector.processes:
-        worker.kill()
+    def get_attr(self, name: str) -> tuple:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or a tuple has a value for each environment."""
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"set_attr got {len(values)} values of {name} for {self.num_envs} environments")
+        self.crew.each(Row.set_attr, {index: (name, value) for index, value in enumerate(values)})
+
+    def render(self) -> Any:
+        return self.call("render")

@@ -45,7 +45,7 @@ class Graph(nn.Module):
         self.policy = TrainedPolicy(script, agent, args)
         self.agent = self.policy.agent
         self.parts = {name_of("obs", part.path): TensorPart(part, CPU) for part in self.policy.parts}
-        self.actions = TensorActions(script, self.policy.actions, CPU)
+        self.actions = TensorActions(script, self.policy.actions, CPU, CPU)
         for part in self.actions.parts:
             if isinstance(part.space, spaces.Box) and part.dtype in (torch.float16, torch.float32):
                 for name in "centre", "radius", "low", "high":  # many runtimes have no float64

@@ -14,7 +14,7 @@ from onefile_rl.report.script_defaults import read_defaults
 INCIDENTAL = set(
     """seed run_dir checkpoint_interval log_interval eval_episodes eval_interval eval_seed capture_video track
     wandb_project_name wandb_entity cuda torch_deterministic num_threads compile backend dist_timeout
-    local_num_envs n_aux_grad_accum old_spaces log_info""".split()
+    num_workers tf32 local_num_envs n_aux_grad_accum old_spaces log_info""".split()
 )
 EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # incidental, unless evaluations are compared
 # The defaults of flags that another script, or an earlier version, lacks: for folders copied without their script.

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onefile_rl.envs.quick_step import quicken
 from onefile_rl.feature import Feature
-from onefile_rl.script import Agent, Run, Script
+from onefile_rl.script import Agent, Envs, Run, Script
 from onefile_rl.training.lstm_operator import register_lstm
 from onefile_rl.training.traced_adam import TracedAdam
 
@@ -40,6 +41,10 @@ class Compiling(Feature):
         remedy = "install g++, name one in CXX, or use --no-compile"
         with self.script.refusing(exc.InvalidCxxCompiler, "--compile needs a C++ compiler", remedy):
             cpp_builder.get_cpp_compiler()
+
+    def wrap_envs(self, envs: Envs) -> Envs:
+        quicken(self.script, envs)
+        return envs
 
     @contextmanager
     def attach(self, run: Run) -> Iterator[None]:
@@ -83,6 +88,10 @@ class Compiled:
                 self.give_up("a Python number or a shape keeps changing; hold a number in a buffer of the agent")
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.give_up(str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
+            except RuntimeError as error:
+                if not self.on_gpu:
+                    raise
+                self.give_up(f"its CUDA graph failed with {error!r:.200}")  # a fault of the function's own recurs below
         return self.function(*arguments)
 
     def give_up(self, reason: str) -> None:

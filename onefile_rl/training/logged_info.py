@@ -65,10 +65,12 @@ class LoggingEnvs(EnvsWrapper):
         self.rows: dict[str, list[Tensor]] = defaultdict(list)
 
     def step(self, action: Tensor) -> Data:
-        outcome = self.envs.step(action)
-        ended = outcome["terminated"] | outcome["truncated"]
-        for name, x in read_info(self.envs.info, self.envs.args.log_info, ended).items():
-            self.rows[name].append(x.where(outcome["valid"], math.nan))
+        envs = self.envs
+        valid = ~torch.as_tensor(envs.has_ended)  # from the environments' side, so that nothing goes to a GPU
+        outcome = envs.step(action)
+        ended = torch.as_tensor(envs.start if getattr(envs, "resets_at_once", False) else envs.has_ended)
+        for name, x in read_info(envs.info, envs.args.log_info, ended).items():
+            self.rows[name].append(x.where(valid, math.nan))
         return outcome
 
     def take_logged(self) -> dict[str, tuple[float, int]]:

@@ -82,7 +82,7 @@ class Opponent:
     @torch.inference_mode()
     def __call__(self, matches: list[Match]) -> Tensor:
         games = self.games
-        obs = games.stacked([match.obs for match in matches])
+        obs = games.stacked([match.course.obs for match in matches])
         step: Data = {"obs": {}}
         for part in games.parts:
             step["obs"][part.key] = torch.from_numpy(part.encode(part.find(obs, (len(matches),)))).to(self.device)

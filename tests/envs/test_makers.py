@@ -51,8 +51,8 @@ def test_a_function_without_a_path_must_be_given_again(script, maker, vectorizat
 
 NOTEBOOK = """
 import probes, ppo
-from onefile_rl.envs import workers
-workers.START_METHOD = "spawn"
+from onefile_rl.envs import crew
+crew.START_METHOD = "spawn"
 class Mine(probes.Bandit):
     def outcome(self, action):
         return 7, True

@@ -11,7 +11,7 @@ import probes
 import pytest
 from harness import Folder, no_process_is_left, plumbing, refused, same_weights, wait_until
 
-from onefile_rl.envs import workers
+from onefile_rl.envs import crew
 
 pytestmark = plumbing
 QUANTITIES = {
@@ -152,7 +152,7 @@ def test_results_of_other_forms(script, monkeypatch, method, result, message):
 
 
 def spawn_workers():
-    workers.START_METHOD = "spawn"
+    crew.START_METHOD = "spawn"
 
 
 @pytest.mark.slow

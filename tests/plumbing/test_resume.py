@@ -71,7 +71,7 @@ def test_a_signal_during_an_update_is_answered(script):
 @every_script
 def test_only_free_flags_may_change(script):
     free = """total_timesteps run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps track
-        capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile
+        capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile num_workers tf32
         backend dist_timeout n_aux_grad_accum log_info eval_interval eval_env_kwargs eval_seed""".split()
     args = script.module.Args()
     for name in vars(args).keys() - {"_given", "_is_parsed", "eval_only"}:
