@@ -2,6 +2,7 @@ PYTHON ?= python3
 PIP = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 TORCH = $$(grep '^torch==' constraints.txt)
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
+CUDA_TESTS = $$(grep -rl --include='test_*.py' '^@pytest.mark.cuda' tests)
 
 .PHONY: train test test-fast test-exhaustive test-mjlab lint bench gpu
 
@@ -30,10 +31,11 @@ bench: .venv/bench.stamp
 	.venv/bin/python benchmarks/speed.py
 
 # The first line keeps a machine without a GPU from skipping the tests and timing its CPU instead.
-gpu: .venv/dev.stamp .venv/bench.stamp
+# Only the files with such tests are collected, as the others need packages that take minutes to install.
+gpu: .venv/test.stamp
 	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: torch finds no GPU')"
-	.venv/bin/python -m pytest -m cuda --numprocesses 4
-	.venv/bin/python benchmarks/speed.py gpu --seconds 15
+	timeout 300 .venv/bin/python -m pytest -m cuda --numprocesses auto --maxprocesses 8 -v $(CUDA_TESTS); \
+	tests=$$?; timeout 240 .venv/bin/python benchmarks/speed.py gpu --seconds 10 && exit $$tests
 
 .venv/base.stamp: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
@@ -41,7 +43,7 @@ gpu: .venv/dev.stamp .venv/bench.stamp
 	$(PIP) --editable .
 	touch $@
 
-.venv/dev.stamp .venv/bench.stamp: .venv/%.stamp: .venv/base.stamp
+.venv/dev.stamp .venv/bench.stamp .venv/test.stamp: .venv/%.stamp: .venv/base.stamp
 	$(PIP) --editable '.[$*]'
 	touch $@
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 from turns import Clock
 
 
@@ -19,8 +20,8 @@ def time_calls(owner: Any, name: str) -> list[float]:
     """A list that receives the duration of each call from now on."""
     real, durations = getattr(owner, name), []
 
-    def timed(*arguments: Any) -> Any:
-        start, result = time.perf_counter(), real(*arguments)
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start, result = time.perf_counter(), real(*arguments, **options)
         durations.append(time.perf_counter() - start)
         return result
 
@@ -52,12 +53,38 @@ def turns(script: Any, args: Any) -> dict[str, float]:
 def floor(script: Any, args: Any) -> None:
     """The script's environments stepped alone, with random actions, in turns."""
     with ExitStack() as cleanup:
-        envs = script.open_vector(args, list(range(args.num_envs)), cleanup)
-        envs.reset()
-        actions, clock = [envs.action_space.sample() for _ in range(100)], Clock()
-        for count, action in enumerate(itertools.cycle(actions), 1):
-            envs.step(action)
-            clock.tick(count * args.num_envs)
+        step_for_ever(script.open_vector(args, list(range(args.num_envs)), cleanup), args.num_envs)
+
+
+def gymnasium_floor(script: Any, args: Any) -> None:
+    """The same with Gymnasium's own sync or async environments, which check nothing."""
+    step_for_ever(gym.make_vec(args.env_id, args.num_envs, args.vectorization), args.num_envs)
+
+
+def step_for_ever(envs: Any, num_envs: int) -> None:
+    envs.reset()
+    space = gym.vector.utils.batch_space(envs.single_action_space, num_envs)
+    actions, clock = [space.sample() for _ in range(100)], Clock()
+    for count, action in enumerate(itertools.cycle(actions), 1):
+        envs.step(action)
+        clock.tick(count * num_envs)
+
+
+def shares(script: Any, args: Any) -> dict[str, float]:
+    """Of the training time, after three iterations in which anything is compiled."""
+    names = {"environments": (script, "call_env"), "rollout": (script, "collect"), "update": (script, "update")}
+    durations = {name: time_calls(*place) for name, place in names.items()}
+    ends: list[float] = []
+
+    def callback(step: int, metrics: Any) -> bool:
+        ends.append(time.perf_counter())
+        if len(ends) == 3:
+            for each in durations.values():
+                each.clear()
+        return len(ends) > 3 and ends[-1] - ends[2] > 6
+
+    script.train(replace(args, total_timesteps=10**9, eval_episodes=0), callback)
+    return {name: sum(each) / (ends[-1] - ends[2]) for name, each in durations.items()}
 
 
 def evaluation(script: Any, args: Any) -> dict[str, float]:
@@ -86,7 +113,8 @@ def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    function = {each.__name__: each for each in (overhead, turns, floor, evaluation, auxiliary_memory)}[sys.argv[1]]
+    kinds = overhead, turns, floor, gymnasium_floor, shares, evaluation, auxiliary_memory
+    function = {each.__name__: each for each in kinds}[sys.argv[1]]
     sys.path.insert(0, str(Path(sys.argv[2]).parent))  # SCRIPT is a module's name or a file
     module = importlib.import_module(Path(sys.argv[2]).stem)
     print(json.dumps(function(module, module.parse_args(sys.argv[3:]))))

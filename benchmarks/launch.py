@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -69,7 +69,9 @@ def train(script: str, flags: Sequence[object], ranks: int = 0) -> dict[str, Any
 
 def print_machine() -> None:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "gymnasium", "stable-baselines3"))
+    installed = {each.name.replace("_", "-"): each.version for each in distributions()}
+    names = "torch", "gymnasium", "stable-baselines3"
+    packages = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
     print(f"{model[1] if model else platform.machine()}, {CORES} cores; Python {platform.python_version()}, {packages}")
     if shutil.which("nvidia-smi"):  # not through torch: a child's peak memory starts at this process's
         subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])

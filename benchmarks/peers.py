@@ -1,4 +1,4 @@
-"""Stable-Baselines3's side of speed.py and actions.py: `peers.py WORKLOAD THREADS SEED`."""
+"""Stable-Baselines3's side of the benchmarks: `peers.py WORKLOAD THREADS SEED [subproc]`."""
 
 import json
 import sys
@@ -12,9 +12,9 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 from turns import Clock
-from workloads import WORKLOADS, Workload
+from workloads import ROBOTS, WORKLOADS, Workload
 
 
 class TaxiMasks(gym.Wrapper):
@@ -32,12 +32,13 @@ class TaxiMasks(gym.Wrapper):
         return self.info["action_mask"]
 
 
-def make_envs(work: Workload, seed: int) -> VecEnv:
+def make_envs(work: Workload, seed: int, in_processes: bool = False) -> VecEnv:
     if work.is_atari:
         import ale_py  # noqa: F401  (registers the ids)
 
         return VecFrameStack(make_atari_env(work.env_id, work.num_envs, seed), 4)
-    envs = make_vec_env(work.env_id, work.num_envs, seed, wrapper_class=TaxiMasks if work.masks else None)
+    options: Any = dict(vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}) if in_processes else {}
+    envs = make_vec_env(work.env_id, work.num_envs, seed, wrapper_class=TaxiMasks if work.masks else None, **options)
     return VecNormalize(envs) if work.normalize else envs
 
 
@@ -49,8 +50,8 @@ def make_settings(work: Workload, seed: int) -> dict[str, Any]:
     return settings | dict(n_steps=work.num_steps, seed=seed)
 
 
-def make_model(work: Workload, seed: int) -> Any:
-    envs, settings = make_envs(work, seed), make_settings(work, seed)
+def make_model(work: Workload, seed: int, in_processes: bool = False) -> Any:
+    envs, settings = make_envs(work, seed, in_processes), make_settings(work, seed)
     if work.script == "a2c_gae":
         return A2C("MlpPolicy", envs, use_rms_prop=False, **settings)
     if work.masks:
@@ -117,4 +118,4 @@ if __name__ == "__main__":
     elif name == "masks":
         print(json.dumps(score_taxi(seed, int(sys.argv[4]))))
     else:
-        make_model(WORKLOADS[name], seed).learn(10**9, Ticker())
+        make_model((WORKLOADS | ROBOTS)[name], seed, "subproc" in sys.argv).learn(10**9, Ticker())

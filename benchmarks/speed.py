@@ -70,6 +70,15 @@ def peers(args: argparse.Namespace) -> None:
         )
 
 
+def shares(args: argparse.Namespace) -> None:
+    print_header("Share of the time", "Environments", "Acting and recording", "Update", "Logs and the rest")
+    for name, way in itertools.product(args.rows, [[], ["--compile"]] if args.compile else [[]]):
+        work = WORKLOADS[name]
+        share = measure(INSTRUMENTED, "shares", work.script, *work.flags(), *way)
+        cells = share["environments"], share["rollout"] - share["environments"], share["update"]
+        print_row(work.title + ", compiled" * len(way), *(f"{x:.0%}" for x in (*cells, 1 - sum(cells))))
+
+
 def wait(args: argparse.Namespace) -> None:
     """HalfCheetah with its preset. The short runs show the wait alone."""
 
@@ -216,7 +225,8 @@ def simulator(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    functions = peers, wait, commit, evaluation, sbx, solve, overhead, ranks, stragglers, scaling, simulator, gpu
+    functions = [peers, shares, wait, commit, evaluation, sbx, solve, overhead]
+    functions += [ranks, stragglers, scaling, simulator, gpu]
     tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all but gpu")

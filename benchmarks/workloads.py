@@ -44,3 +44,10 @@ WORKLOADS = {
     "a2c": Workload("A2C, CartPole, 16 x 16", "CartPole-v1", 16, 16, 102_400, script="a2c_gae"),
     "taxi": Workload("Taxi, with masks, 16 x 64, 4 x 4", "Taxi-v4", 16, 64, 30_720, masks=True),
 }
+
+
+# For workers.py: the `continuous` preset's batch, with the plainest network.
+ROBOTS = {
+    name: Workload(name, name, 16, 128, 0, epochs=10, minibatches=8, normalize=True)
+    for name in ("HalfCheetah-v5", "Ant-v5", "Humanoid-v5")
+}

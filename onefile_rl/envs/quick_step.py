@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from onefile_rl.feature import EnvsWrapper
-from onefile_rl.script import Actions, Data, Envs, Script
+from onefile_rl.script import Actions, Data, Envs, Part, Script
 
 STOCK_ENVS = {3642094261}  # the checksums of the classes that this does the same as
 BLOCK = 128  # steps
@@ -26,24 +26,35 @@ def quicken(script: Script, envs: Envs) -> None:
         envs.step = QuickStep(script, envs)
 
 
-def blank_rows(num_envs: int) -> Iterator[tuple[Any, ...]]:
-    """For each step: arrays for the outcome, as they are when no episode ends; and tensors on the same memory."""
+class Row(NamedTuple):
+    reward: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+    start: Any
+
+
+def blank_rows(num_envs: int) -> Iterator[tuple[Row, Row]]:
+    """For each step: arrays as they are when no episode ends or starts, and tensors on the same memory."""
     while True:
-        reward = np.zeros((BLOCK, num_envs), np.float32)
         terminated, truncated, start = np.zeros((3, BLOCK, num_envs), bool)
-        arrays = reward, terminated, truncated, ~start, start
-        tensors = zip(*(torch.from_numpy(x).unbind() for x in arrays), strict=True)
-        yield from zip(zip(*arrays, strict=True), tensors, strict=True)
+        arrays = Row(np.zeros((BLOCK, num_envs), np.float32), terminated, truncated, ~start, start)
+        tensors = [torch.from_numpy(x).unbind() for x in arrays]
+        yield from zip(map(Row, *arrays), map(Row, *tensors), strict=True)
 
 
 def quick_actions(actions: Actions) -> Callable[[Tensor], Any]:
     space = actions.space
     if isinstance(space, Discrete) and space.start == 0 and space.dtype == np.int64:
         return lambda action: action.numpy().flatten()
-    if isinstance(space, Box) and space == Box(-1, 1, (actions.dims,)):
-        low, high = space.low, space.high
-        return lambda action: np.fmin(np.fmax(action.numpy(), low), high)
+    is_vector = isinstance(space, Box) and space.dtype == np.float32 and len(space.shape) == 1
+    if is_vector and (space.low == -1).all() and (space.high == 1).all():
+        return lambda action: np.fmin(np.fmax(action.numpy(), space.low), space.high)
     return actions.to_env
+
+
+def fits(x: Any, shape: tuple[int, ...], kind: str) -> bool:
+    return type(x) is np.ndarray and x.shape == shape and x.dtype.kind == kind
 
 
 class QuickStep:
@@ -53,46 +64,43 @@ class QuickStep:
         self.shape = (envs.num_envs,)
         self.rows = blank_rows(envs.num_envs)
         self.to_env = quick_actions(envs.actions)
-        self.vectors = [
-            isinstance(part.space, Box) and part.space.shape == part.shape and not part.path for part in envs.parts
-        ]
+        space = envs.vector.single_observation_space
+        self.is_vector = isinstance(space, Box) and len(space.shape) == 1
 
     def __call__(self, action: Tensor) -> Data:
         envs = self.envs
-        obs, *outcome, envs.info = self.script.call_env(envs.vector.step, self.to_env(action))
+        obs, reward, terminated, truncated, envs.info = self.script.call_env(envs.vector.step, self.to_env(action))
         self.script.check_signals()
-        reward, terminated, truncated = outcome
-        if not (self.fits(reward, "f") and self.fits(terminated, "b") and self.fits(truncated, "b")):
-            reward, terminated, truncated = self.script.as_outcome(envs.args, envs.num_envs, *outcome)
-        (rewards, terminations, truncations, valid, start), tensors = next(self.rows)
-        rewards[:] = reward
+        if not (
+            fits(reward, self.shape, "f") and fits(terminated, self.shape, "b") and fits(truncated, self.shape, "b")
+        ):
+            reward, terminated, truncated = self.script.as_outcome(
+                envs.args, *self.shape, reward, terminated, truncated
+            )
+        arrays, tensors = next(self.rows)
+        arrays.reward[:] = reward
         ended = terminated | truncated
         if 1 in ended.tobytes() + envs.has_ended.tobytes() + envs.start.tobytes():  # quicker than `any`
             envs.count(reward, ended)
-            terminations[:] = terminated
-            truncations[:] = truncated
-            valid[:] = ~envs.has_ended
-            start[:] = envs.has_ended
+            arrays.terminated[:] = terminated
+            arrays.truncated[:] = truncated
+            arrays.valid[:] = ~envs.has_ended
+            arrays.start[:] = envs.has_ended
         else:
             envs.scores += reward
             envs.lengths += 1
             envs.row += 1
-        envs.start = start
+        envs.start = arrays.start
+        envs.start_on_device = tensors.start
         envs.has_ended = ended
         envs.last_action = action
         envs.raw_obs = obs
-        part = envs.parts[0]
-        if (
-            self.vectors[0]
-            and type(obs) is np.ndarray
-            and obs.shape == self.shape + part.shape
-            and obs.dtype.kind == "f"
-        ):
-            envs.obs = {part.key: torch.from_numpy(obs.astype(part.dtype, "C"))}
-        else:
-            envs.obs = {part.key: torch.from_numpy(part.encode(part.find(obs, self.shape))) for part in envs.parts}
-        envs.start_on_device = tensors[4]
-        return {"reward": tensors[0], "terminated": tensors[1], "truncated": tensors[2], "valid": tensors[3]}
+        envs.obs = {part.key: torch.from_numpy(self.encode(part, obs)) for part in envs.parts}
+        return dict(
+            reward=tensors.reward, terminated=tensors.terminated, truncated=tensors.truncated, valid=tensors.valid
+        )
 
-    def fits(self, x: Any, kind: str) -> bool:
-        return type(x) is np.ndarray and x.shape == self.shape and x.dtype.kind == kind
+    def encode(self, part: Part, obs: Any) -> np.ndarray:
+        if self.is_vector and fits(obs, self.shape + part.shape, "f"):
+            return obs.astype(part.dtype, "C")
+        return part.encode(part.find(obs, self.shape))

@@ -76,8 +76,11 @@ class Row:
     def step(self) -> Data | None:
         if self.has_ended:
             return self.reset()
-        parts = (x[self.index].copy() for x in self.action.values())  # an environment may keep its action
-        return self.write(*self.env.step(self.nest(self.action_space, parts)))
+        if () in self.action:  # the space is not nested
+            action = self.action[()][self.index].copy()  # an environment may keep its action
+        else:
+            action = self.nest(self.action_space, (x[self.index].copy() for x in self.action.values()))
+        return self.write(*self.env.step(action))
 
     def write(self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: Data) -> Data | None:
         for path, array in self.obs.items():

@@ -81,6 +81,7 @@ def test_two_ranks_train_stop_continue_and_evaluate(bare_python):
         ("""--eval-env-kwargs '{"max_episode_steps": 3}'""", "--eval-env-kwargs"),
         ("--capture-video", "--capture-video"),
         ("--vectorization async", "--vectorization async"),
+        ("--env-id Acrobot-v1 --num-workers 2", "--num-workers"),
         ("--env-id simulators:Scripted-v0", "simulators:Scripted-v0"),
         ("--env-id probes:Table-v0", "Discrete"),
         ("--init-from old", "format 1"),

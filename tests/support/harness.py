@@ -201,7 +201,7 @@ class Setup:
         self.module, self.args = script.module, script.args(*flags)
         self.agent = self.module.make_agent(self.args)
         vector = open_vector(self.module, self.args, list(range(self.args.num_envs)))
-        self.envs = self.module.start_envs(vector, self.args, torch.device("cpu"))
+        self.envs = self.module.start_envs(vector, self.args, self.module.device_of(self.agent))
         self.state = None
 
     def collect(self):

@@ -1,6 +1,7 @@
 """Environments that break their contract, or keep it in an unusual way. Use them as `--env-id odd_envs:Misfit-v0`."""
 
 import ctypes
+import multiprocessing
 import os
 import random
 import sys
@@ -161,6 +162,37 @@ class Hang(Probe):
             mutex = ctypes.create_string_buffer(64)
             while True:
                 ctypes.CDLL(None).pthread_mutex_lock(mutex) if self.where == "c" else time.sleep(1)
+        return 1, False
+
+
+class TwoPartError(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first}-{second}")  # so it pickles, and then cannot be loaded
+
+
+class FailsInWorker(Probe):
+    def __init__(self, fault, when):
+        self.fault = fault if multiprocessing.current_process().daemon else None
+        if when == "start":
+            self.fail()
+
+    def fail(self):
+        if self.fault == "raise":
+            return 1 / 0
+        if self.fault == "unpicklable":
+            raise TwoPartError("two", "part")
+        if self.fault == "exit":
+            sys.exit(0)
+        if self.fault == "vanish":
+            os._exit(0)
+        if self.fault == "kill":
+            os.kill(os.getpid(), 9)
+        if self.fault == "spaces":
+            self.action_space = spaces.Discrete(3)
+
+    def outcome(self, action):
+        if self.t == 20:
+            self.fail()
         return 1, False
 
 

@@ -129,3 +129,22 @@ gym.register("Tensors-v0", vector_entry_point=lambda **kwargs: AsTensors(same_st
 
 def diary(path="diary"):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+class OnADevice(gym.vector.VectorWrapper):
+    """Scripted, with its tensors on torch's `meta` device, which stand_in.py makes work."""
+
+    def __init__(self, num_envs, **options):
+        super().__init__(Scripted(num_envs, **options))
+
+    def reset(self, **options):
+        return self.sent(self.env.reset(**options))
+
+    def step(self, actions):
+        assert actions.is_meta
+        return self.sent(self.env.step(actions.held))
+
+    def sent(self, results):
+        from stand_in import OnDevice
+
+        return tree_map(lambda x: OnDevice(x.clone()), results)  # as if it had been worked out there

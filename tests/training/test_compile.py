@@ -204,7 +204,7 @@ def test_the_graphs_are_fit_for_cuda_graphs(script):
 def test_cuda_graphs_learn_what_eager_does(script, flags):
     if script.name == "ppg":
         flags += ("--n-aux-grad-accum 2",)
-    assert compare(script, *flags, "--cuda", prepare=fail_without_cuda_graphs)
+    assert compare(script, *flags, "--cuda --no-tf32", prepare=fail_without_cuda_graphs)
 
 
 def fail_without_cuda_graphs():
