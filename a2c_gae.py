@@ -1887,7 +1887,7 @@ def check_room(agent: Any, args: Args, kept: int = 0, flags: str = "--num-envs o
     counts = Counter({device_of(agent): 3}) + Counter({torch.device("cpu"): kept})
     for device, count in counts.items():
         if (size := count * rollout_size) > memory_of_rank(device):
-            raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in the memory of {device}: lower {flags}")
+            raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory on {device}: lower {flags}")
     return counts.total() * rollout_size
 
 

@@ -101,7 +101,6 @@ class Worker:
 
     def __init__(self, script: Script, args: Args, make: MakeMember, indices: list[int], seed: int, spin: bool) -> None:
         self.script = script
-        self.env_id = args.env_id
         self.indices = indices
         context: Any = multiprocessing.get_context(START_METHOD)
         self.line, far_end = make_line(context, spin)
@@ -123,7 +122,7 @@ class Worker:
         try:
             reply = self.line.receive(self.process.is_alive)
         except (EOFError, OSError):
-            raise self.script.EnvError(f"a worker process of {self.env_id} {self.cause_of_end()}") from None
+            raise self.script.EnvError(f"an environment's worker process has ended: it {self.cause_of_end()}") from None
         self.is_busy = False
         if isinstance(reply, Failure):
             raise reply.as_error(self.script)

@@ -63,5 +63,5 @@ class Failure(NamedTuple):
         if self.pickled is None:
             return getattr(script, self.kind, script.EnvError)(self.message)
         error = pickle.loads(self.pickled)
-        error.add_note(f"It was raised in a worker process:\n{self.trace}")
+        error.__cause__ = ChildProcessError(f"in a worker:\n{self.trace}")
         return error

@@ -120,7 +120,7 @@ def test_a_simulator_on_a_device_without_float64(script):
 def test_rollouts_must_fit_in_the_device_s_memory(script):
     flags = "--num-steps 100 --total-timesteps 1"
     with as_the_gpu(script.module, memory=20_000):
-        with pytest.raises(script.module.UsageError, match="memory of meta"):
+        with pytest.raises(script.module.UsageError, match="memory on meta"):
             trained(script, flags, "--cuda")
         assert trained(script, flags, "--no-cuda")
 
@@ -129,7 +129,7 @@ def test_rollouts_must_fit_in_the_device_s_memory(script):
 def test_the_auxiliary_buffer_need_fit_only_on_the_host(script):
     with as_the_gpu(script.module, memory=20_000):
         assert trained(script, "--cuda --n-iteration 100 --total-timesteps 1")
-        with pytest.raises(script.module.UsageError, match="memory of cpu"):
+        with pytest.raises(script.module.UsageError, match="memory on cpu"):
             trained(script, "--cuda --n-iteration 10000000000")
 
 
