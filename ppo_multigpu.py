@@ -418,25 +418,28 @@ def act(agent: Agent, step: Data) -> tuple[Data, Data]:
 def collect(agent: Agent, envs: Envs, state: Data, num_steps: int, stragglers: Stragglers) -> tuple[Data, Data]:
     """Act for T steps, or fewer on a slow rank. Returns the rollout, and the state to go on from.
 
-    [T + 1, N, ...]  obs, start, last_action, state, value; with --mask-actions, legal [..., K, options]
+    [1, N, ...]      state, as it was before the first step: replay reads no more, and a memory may be large
+    [T + 1, N, ...]  obs, start, last_action, value; with --mask-actions, legal [..., K, options]
     [T, N, ...]      action, log_prob, reward, terminated, truncated, valid, next, next_values
 
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
     `next["obs"]` is the observation that each step led to, and `next_values` are its values.
     With --norm-obs, a part that float32 cannot hold stays float64 until the encoder has standardised it.
     """
+    first_state = state
     steps = []
     with torch.inference_mode():
         for _ in range(num_steps):
-            step: Data = envs.observe() | {"state": state}
-            choice, state = compiled(act)(agent, step)
+            step = envs.observe()
+            choice, state = compiled(act)(agent, step | {"state": state})
             steps.append(step | choice | envs.step(choice["action"]))
             if stragglers.is_late(len(steps)):
                 break
         stragglers.finish()
-        last_step: Data = envs.observe() | {"state": state}
-        _, last_step["features"], _ = agent(last_step)
+        last_step = envs.observe()
+        _, last_step["features"], _ = agent(last_step | {"state": state})
     rollout = stack([*steps, last_step])
+    rollout["state"] = stack([first_state])
     if "next" not in rollout:  # `envs.step` gives it only where a final obs has no row of its own
         rollout["next"] = {"obs": tree_map(lambda x: x[1:], rollout["obs"])}
     features = rollout.pop("features")  # acting needs no values, so the critic sees all steps at once
@@ -448,19 +451,8 @@ def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
     """The rollout with the values of the agent as it is now. Its features, if given, save a forward pass."""
     if features is None:
         _, features, _ = agent(rollout)
-        if rollout["state"] and (rollout["truncated"] & rollout["start"][1:]).any():  # then `look_ahead` reads it
-            rollout = rollout | {"state": replayed_states(agent, rollout)}
     values = agent.values(features, rollout["obs"])
     return rollout | values | {"next_values": look_ahead(agent, rollout, values)}
-
-
-def replayed_states(agent: Agent, rollout: Data) -> Data:
-    """The memory [T + 1, N, ...] that the agent, as it is now, would have had."""
-    states = [tree_map(itemgetter(0), rollout["state"])]
-    for t in range(len(rollout["reward"])):
-        _, _, state = agent(tree_map(itemgetter(t), rollout) | {"state": states[-1]})
-        states.append(state)
-    return stack(states)
 
 
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
@@ -470,12 +462,24 @@ def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
     if not lacks_row.any():
         return next_values
     where = lacks_row.nonzero(as_tuple=True)
-    carried = tree_map(lambda x: x[1:], {"last_action": rollout["last_action"], "state": rollout["state"]})
-    final_step = tree_map(lambda x: x[where], rollout["next"] | carried)
+    final_step = tree_map(lambda x: x[where], rollout["next"] | {"last_action": rollout["last_action"][1:]})
+    final_step["state"] = states_after(agent, rollout, lacks_row) if rollout["state"] else {}
     final_step["start"] = torch.zeros_like(where[0], dtype=torch.bool)
     _, features, _ = agent(final_step)
     final_values = agent.values(features, final_step["obs"])
     return tree_map(lambda x, final: x.index_put(where, final), next_values, final_values)
+
+
+def states_after(agent: Agent, rollout: Data, is_chosen: Tensor) -> Data:
+    """The memory after each chosen step [T, N], found by taking the steps again with the agent as it is now."""
+    steps = {key: x for key, x in rollout.items() if key != "state"}
+    state = tree_map(itemgetter(0), rollout["state"])
+    _, chosen_envs = is_chosen.nonzero(as_tuple=True)
+    kept = []
+    for t, envs in enumerate(chosen_envs.split(is_chosen.sum(1).tolist())):
+        _, _, state = agent(tree_map(itemgetter(t), steps) | {"state": state})
+        kept.append(tree_map(itemgetter(envs), state))
+    return tree_map(lambda *rows: torch.cat(rows), *kept)
 
 
 def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
@@ -829,7 +833,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
 #           update_normalizers, tame       this call moves; the limit on what a glitch can do to them
 # Set-up    make_agent, take_gpu           check the flags, seed the process and build Agent; choose a GPU
 #           Checkpoint, evaluate           what is saved and restored; what --eval-only does
-#           stored_flags                   the flags as plain values
+#           stored_flags, load_policy      the flags as plain values; another run's agent, such as a teacher
 #           check_room                     refuses to start if the rollouts would not fit in memory
 # Run       start_run, Callback            opens the environments and the folder, and gives a Run, which has Envs
 #           compiled(function)             the function itself or, under --compile, its graph
@@ -1194,7 +1198,10 @@ def init(layer: Layer, gain: float = 2**0.5) -> Layer:
 
 
 class Encoder(nn.Module):
-    """Encodes each part of an observation and joins the results. With `privileged`, the --critic-obs parts alone."""
+    """Encodes each part of an observation and joins the results. With `privileged`, the --critic-obs parts alone.
+
+    An image comes as [..., height, width, channels]. Any other part comes flat: a Box of (5, 5) as [..., 25].
+    """
 
     def __init__(self, space: Space, args: Args, privileged: bool = False) -> None:
         super().__init__()
@@ -2105,7 +2112,7 @@ def check_room(agent: Any, args: Args, kept: int = 0, flags: str = "--num-envs o
     parts = observed_parts(agent.env_spaces[0], args)
     obs_size = sum(math.prod(part.shape) * np.dtype(part.dtype).itemsize for part in parts)
     state_size = sum(x.nbytes for x in leaves(agent.initial_state(1)).values())
-    rollout_size = (args.num_steps + 1) * args.num_envs // ranks.size * (obs_size + state_size + 32)
+    rollout_size = args.num_envs // ranks.size * ((args.num_steps + 1) * (obs_size + 32) + state_size)
     counts = Counter({device_of(agent): 3}) + Counter({torch.device("cpu"): kept})
     for device, count in counts.items():
         if (size := count * rollout_size) > memory_of_rank(device):
@@ -2527,7 +2534,7 @@ def describe(run: Run, buffer_size: int) -> None:
     if args.critic_obs:
         say(f"                only the critic sees: {', '.join(args.critic_obs)}")
     say(f"  actions       {vector.single_action_space}")
-    say(f"  network       {' + '.join(layers)}, {sum(p.numel() for p in agent.parameters()):,} parameters")
+    say(f"  network       {' + '.join(layers) or 'custom'}, {sum(p.numel() for p in agent.parameters()):,} parameters")
     say(f"  device        {device_of(agent)}, {torch.get_num_threads()} thread(s), {ranks.size} rank(s)")
     say(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
     say(f"  folder        {run.checkpoint.folder}, from step {run.global_step:,}")

@@ -89,7 +89,7 @@ def package_notes(copy: Halves, ours: Halves) -> Iterator[str]:
     if "extra" in defined_names(copy.plumbing):
         return
     _, _, extras = ours.method_text.decode().partition("# -- Extras")
-    names = [name for name in declared_flags(ours.method) if f"\n    {name}: " in extras]
+    names = [name for name in declared_flags(copy.method) if f"\n    {name}: " in extras]
     flags = ", ".join("--" + name.replace("_", "-") for name in names)
     yield f"{flags}, --vectorization async, batched simulators and load_policy"
     settings = [(node.arg, node.value) for node in ast.walk(copy.method) if isinstance(node, ast.keyword)]

@@ -1,12 +1,17 @@
 import functools
 import os
 import signal
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from harness import CLEANUP, ROOT, SCRIPTS, SUPPORT, Job, Script
 from hypothesis import settings
+
+from onefile_rl.check.own_flags import note_on_defaults
+from onefile_rl.check.runs import Copy, Failed
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SUPPORT), str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -21,6 +26,7 @@ NOT_REPEATS = "test_copies", "test_errors", "test_loss", "test_released"
 
 def pytest_addoption(parser):
     parser.addoption("--script", help="run only the probes, on this copy of one of the scripts")
+    parser.addoption("--script-flags", default="", help="flags for each of that copy's runs")
     parser.addoption("--sample", action="store_true", help="run only the first case of every test")
 
 
@@ -29,6 +35,14 @@ def pytest_configure(config):
         config.option.script = str(config.invocation_params.dir / Path(path).expanduser())
         if not os.path.isfile(config.option.script):
             raise pytest.UsageError(f"--script: there is no file {config.option.script}")
+    elif config.option.script_flags:
+        raise pytest.UsageError("--script-flags needs --script")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.script:
+        with tempfile.TemporaryDirectory() as workplace, suppress(Failed):  # the probes have said why
+            terminalreporter.line(note_on_defaults(Copy(config.option.script, workplace, config.option.script_flags)))
 
 
 def pytest_generate_tests(metafunc):
@@ -37,7 +51,8 @@ def pytest_generate_tests(metafunc):
         mark = metafunc.definition.get_closest_marker("scripts")
         copy = metafunc.config.option.script
         paths = [Path(copy)] if copy else [ROOT / f"{name}.py" for name in (mark.args if mark else SCRIPTS)]
-        metafunc.parametrize("script", [load(path) for path in paths], ids=[path.stem for path in paths])
+        scripts = [load(path, given=metafunc.config.option.script_flags) for path in paths]
+        metafunc.parametrize("script", scripts, ids=[path.stem for path in paths])
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses

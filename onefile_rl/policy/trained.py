@@ -3,7 +3,8 @@
 import copy
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -67,8 +68,9 @@ class TrainedPolicy:
         self.agent = copy.deepcopy(agent).eval().cpu()
         self.args = args
         seen, taken = agent.env_spaces
-        self.parts = [part for part in script.observed_parts(seen, args) if not part.is_privileged]
-        for part in self.parts:
+        self.all_parts = script.observed_parts(seen, args)
+        self.parts = [part for part in self.all_parts if not part.is_privileged]
+        for part in self.all_parts:
             part.env_id = "the caller"
         self.actions = script.Actions(taken, args)
         self.masks = MaskLayout(script, self.actions, "the caller") if self.actions.counts else None
@@ -105,29 +107,55 @@ class TrainedPolicy:
     @torch.no_grad()
     def __call__(self, obs: Any, greedy: bool = True, action_mask: Any = None, batched: bool = False) -> Any:
         """The action for one observation, or with `batched`, for a vector environment's. Tensors give tensors."""
-        try:
-            encoded = {part.key: self.read(part, obs, batched) for part in self.parts}
-            counts = {len(x) for x in encoded.values()}
-            if len(counts) > 1:
-                raise ValueError(f"the parts of the batch differ in length: {sorted(counts)}")
-            count = counts.pop()
-            step = {"obs": encoded} | self.read_mask(obs, action_mask, count, batched)
-        except self.script.EnvError as error:
-            raise ValueError(str(error)) from None
-        self.fit_memory(count)
+        encoded, count = self.encode(self.parts, obs, batched)
+        step = {"obs": encoded} | self.read_mask(obs, action_mask, count, batched) | self.memory_for(count)
         with torch.random.fork_rng([]):
             torch.set_rng_state(self.noise)
-            action, self.memory = self.decide(step | self.memory, greedy)
+            action, self.memory = self.decide(step, greedy)
             self.noise = torch.get_rng_state()
         return self.as_given(action, obs, batched)
 
-    def fit_memory(self, count: int) -> None:
+    @torch.no_grad()
+    def distribution(self, obs: Any, action_mask: Any = None, batched: bool = False) -> Any:
+        """The script's `Policy` for this observation, with a batch axis in front. The memory stays as it is."""
+        encoded, count = self.encode(self.parts, obs, batched)
+        step = {"obs": encoded} | self.read_mask(obs, action_mask, count, batched) | self.memory_for(count)
+        return self.agent(step)[0]
+
+    @torch.no_grad()
+    def value(self, obs: Any, batched: bool = False) -> Any:
+        """The critic's estimate of the discounted return, unscaled. The memory stays as it is."""
+        encoded, count = self.encode(self.all_parts, obs, batched)
+        _, features, _ = self.agent({"obs": encoded} | self.memory_for(count))
+        values = self.agent.values(features, encoded)["value"]
+        if self.args.norm_reward:
+            statistics = self.agent.reward_scaler.statistics
+            values = values * torch.max(statistics.std, statistics.peak / 10)
+        return values.numpy() if batched else values.item()
+
+    def encode(self, parts: list[Part], obs: Any, batched: bool) -> tuple[Data, int]:
+        """These parts as the agent takes them, and the size of the batch."""
+        with self.blaming_the_caller():
+            encoded = {part.key: self.read(part, obs, batched) for part in parts}
+        counts = {len(x) for x in encoded.values()}
+        if len(counts) > 1:
+            raise ValueError(f"the parts of the batch differ in length: {sorted(counts)}")
+        return encoded, counts.pop()
+
+    @contextmanager
+    def blaming_the_caller(self) -> Iterator[None]:
+        try:
+            yield
+        except self.script.EnvError as error:
+            raise ValueError(str(error)) from None
+
+    def memory_for(self, count: int) -> Data:
         if self.memory and len(self.memory["start"]) == count:
-            return
+            return self.memory
         if self.memory and self.has_memory:
             known = len(self.memory["start"])
             raise ValueError(f"the policy remembers {known} episodes, and got {count}: call reset() first")
-        self.memory = self.first_memory(count)
+        return self.first_memory(count)
 
     def as_given(self, action: Tensor, obs: Any, batched: bool) -> Any:
         """The action in the manner of the observation: a batch or not, and arrays or tensors."""
@@ -168,7 +196,8 @@ class TrainedPolicy:
             return {}
         if not self.masks:
             raise ValueError(f"action_mask= needs a discrete action, and {self.actions.space} has none")
-        legal, is_empty = self.masks.legal(mask if batched else np.fromiter([mask], object), count)
+        with self.blaming_the_caller():
+            legal, is_empty = self.masks.legal(mask if batched else np.fromiter([mask], object), count)
         if is_empty.any() and not batched:  # in a batch, such a row may be an episode's final observation
             raise ValueError("the action mask has no legal action")
         return {"legal": legal}

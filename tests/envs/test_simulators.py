@@ -82,17 +82,6 @@ def test_one_notice_of_that(script, final, notices):
     assert script.train(script.small(), SCRIPTED, {"final": final}).output.count("final_obs") == notices
 
 
-@pytest.mark.probe
-def test_a_simulator_s_time_limit_bootstraps(script):
-    flags = "--env-id simulators:SameStep-v0 --gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --num-envs 8"
-    if "--critic-obs" not in script.flags:
-        pytest.xfail("version 0.1.0 has no batched simulators")
-    kwargs = {"env_id": "probes:Constant-v0", "max_episode_steps": 5}
-    run = script.train(script.small(), flags, "--learning-rate 2e-2 --total-timesteps 12000", kwargs)
-    value = run.chart("rollout/value_mean")[-5:, 1].mean()
-    assert value == pytest.approx(10, abs=0.5), f"the value settled at {value:.1f}, not 10: is `look_ahead` used?"
-
-
 def test_time_limits_that_all_fall_on_one_step(script):
     flags = "--num-envs 64 --total-timesteps 25600 --learning-rate 1e-2"
     run = script.train(script.small(), SCRIPTED, flags, {"limit": 50, "final": "none"})

@@ -1,9 +1,10 @@
-"""Applies each patch in docs/modifying.md to a copy of ppo.py, and checks that it does what the page says."""
+"""Applies each patch in recipes/ to a copy of ppo.py, and checks that it does what its head says."""
 
 import numpy as np
 import pytest
 import torch
-from copies import PATCHES, PLAIN, patched, train_with_a_stop
+from copies import PLAIN, imported, patched, train_with_a_stop
+from harness import Folder, Setup, refused, trained
 
 QUICK = "--num-envs 16 --num-steps 32 --num-minibatches 2 --update-epochs 4 --eval-episodes 0 --log-interval 0"
 
@@ -13,16 +14,11 @@ def memory(request):
     return request.param
 
 
-def test_there_are_nine_and_they_are_short():
-    assert [patch.count("\n+") <= 20 and patch.count("@@") <= 3 for patch in PATCHES.values()] == [True] * 9
-    assert PATCHES["A GRU in place of the LSTM"].count("@@") == 1
-
-
 @pytest.mark.slow
 @pytest.mark.sampled
 def test_random_network_distillation(memory):
     flags = QUICK, memory, "--env-id probes:Lock-v0 --gamma 0.9 --ent-coef 0.1"
-    run = train_with_a_stop(patched("Random network distillation"), 40_000, *flags)
+    run = train_with_a_stop(patched("rnd"), 40_000, *flags)
     assert run.json("summary")["train_return"] > 0.8
     assert not PLAIN.train(*flags, "--total-timesteps 40000").episodes()[:, 1].any()
 
@@ -35,7 +31,7 @@ def test_random_network_distillation(memory):
 
 def test_gru():
     flags = "--env-id probes:Recall-v0 --lstm-size 32 --num-steps 16 --update-epochs 2 --learning-rate 5e-3"
-    script = patched("A GRU in place of the LSTM")
+    script = patched("gru")
     run = train_with_a_stop(script, 20_000, QUICK, flags, "--eval-episodes 20 --eval-greedy")
     assert run.checkpoint()["agent"]["memory.cell.weight_hh"].shape == (3 * 32, 32)
     assert run.json("summary")["train_return"] > 0.9 and run.json("eval")["returns"] == [1] * 20
@@ -48,7 +44,7 @@ def test_beta_distribution(memory):
     """The best action is the upper bound. A Gaussian's clipped samples land on it exactly, and a Beta's only near."""
     flags = QUICK, memory, "--env-id probes:Target-v0 --learning-rate 1e-2 --eval-episodes 1 --eval-greedy"
     flags += ("--activation tanh",)  # unbounded layers sharpen the Beta until float32 rounds a sample to the bound
-    run = train_with_a_stop(patched("A Beta distribution for Box actions"), 6000, *flags, {"best": [20]})
+    run = train_with_a_stop(patched("beta"), 6000, *flags, {"best": [20]})
     assert run.json("summary")["train_return"] > -0.5 and run.json("eval")["returns"][0] > -0.1
     assert (
         run.episodes()[:, 1].max()
@@ -61,7 +57,7 @@ def test_beta_distribution(memory):
 def test_cost_value(memory):
     """The reward is a - 1 and the cost is a², so the best action is 0.5, not 1."""
     flags = "--env-id probes:Target-v0 --no-norm-reward --learning-rate 5e-3 --eval-episodes 1 --eval-greedy"
-    script = patched("A second value head, for a cost")
+    script = patched("cost-value")
     run = train_with_a_stop(script, 8000, QUICK, memory, flags, {"low": -1, "high": 1, "best": [1]})
     assert run.json("eval")["returns"][0] == pytest.approx(-0.5, abs=0.1)
     cost, value = (run.chart(f"losses/{name}")[-5:, 1].mean() for name in ("cost", "cost_value"))
@@ -71,13 +67,13 @@ def test_cost_value(memory):
 def test_cost_from_info():
     from_info = ("list[str] = []", 'list[str] = ["cost"]'), ('    batch["cost"] = batch["action"]', "    #")
     flags = "--env-id probes:Costly-v0 --gamma 0.5 --learning-rate 1e-2 --total-timesteps 10000"
-    run = patched("A second value head, for a cost", *from_info).train(QUICK, flags)
+    run = patched("cost-value", *from_info).train(QUICK, flags)
     assert run.chart("losses/cost_value")[-1, 1] == pytest.approx((5.5 + 7 + 6) / 3, abs=0.1)
 
 
 def test_dropout(memory):
     flags = "--env-id probes:Target-v0 --num-minibatches 1 --update-epochs 1 --learning-rate 1e-2 --num-steps 8"
-    script = patched("Dropout in the MLPs")
+    script = patched("dropout")
     run = train_with_a_stop(script, 6000, QUICK, memory, flags, "--eval-episodes 3 --eval-greedy", {"best": [17]})
     returns = run.json("eval")["returns"]
     assert len(set(returns)) == 1 and returns[0] > -0.5, "evaluation has no dropout"
@@ -85,7 +81,7 @@ def test_dropout(memory):
 
 
 def test_kl_penalty(memory):
-    run = train_with_a_stop(patched("An adaptive KL penalty in place of the clip"), 20_000, QUICK, memory)
+    run = train_with_a_stop(patched("kl-penalty"), 20_000, QUICK, memory)
     coefficients = run.chart("charts/kl_coef")[:, 1]
     assert len(set(coefficients)) > 2 and run.checkpoint()["agent"]["kl_coef"] == coefficients[-1]
     assert set(np.maximum(coefficients[1:] / coefficients[:-1], coefficients[:-1] / coefficients[1:]) <= 2) == {True}
@@ -94,7 +90,7 @@ def test_kl_penalty(memory):
 
 @pytest.mark.sampled
 def test_critic_optimiser(memory):
-    script = patched("A critic with its own optimiser")
+    script = patched("critic-optimizer")
     flags = QUICK, memory, "--env-id probes:Constant-v0 --total-timesteps 512 --target-kl 0"
     run = script.train(*flags)
     checkpoint = script.train("--total-timesteps 1024", folder=run.path).checkpoint()
@@ -106,7 +102,7 @@ def test_critic_optimiser(memory):
 
     trained, for_critic = script.train(*flags), script.train(*flags, "--learning-rate 0")
     no_value_loss = PLAIN.train(*flags, "--vf-coef 0")
-    script = patched("A critic with its own optimiser", ("Adam(critic, 1e-3", "Adam(critic, 0.0"))
+    script = patched("critic-optimizer", ("Adam(critic, 1e-3", "Adam(critic, 0.0"))
     for_policy, initial = script.train(*flags), script.train(*flags, "--learning-rate 0")
     assert moved(initial, for_critic) == moved(trained, no_value_loss) == {"critic", "value_layer"}
     assert moved(initial, for_policy) - {"memory"} == {"actor", "policy_layer"}
@@ -115,7 +111,7 @@ def test_critic_optimiser(memory):
 @pytest.mark.slow
 @pytest.mark.sampled
 def test_curriculum(memory):
-    script = patched("A curriculum")
+    script = patched("curriculum")
     run = script.train("--env-id Pendulum-v1 --total-timesteps 7e4 --eval-episodes 0", memory)
     gravity = script.train("--total-timesteps 75000", folder=run.path).chart("charts/gravity")[:, 1]
     assert gravity[0] == 2 < gravity[-1] and (np.diff(gravity) >= 0).all()
@@ -124,5 +120,80 @@ def test_curriculum(memory):
 @pytest.mark.sampled
 def test_entropy_schedule(memory):
     flags = "--env-id probes:Bandit-v0 --ent-coef 1 --no-norm-adv --no-norm-reward --no-anneal-lr --learning-rate 1e-2"
-    shares = train_with_a_stop(patched("An entropy schedule"), 10_000, QUICK, memory, flags).episodes()[:, 1]
+    shares = train_with_a_stop(patched("entropy-schedule"), 10_000, QUICK, memory, flags).episodes()[:, 1]
     assert shares[1000:3000].mean() < 0.85 and shares[-500:].mean() > 0.95
+
+
+@pytest.mark.parametrize("end", [0.02, 0.4], ids=["long episodes", "short episodes"])
+@pytest.mark.parametrize("window", [3, 20])
+def test_the_transformer_replays_what_it_acted(end, window):
+    flags = f"--env-id probes:Random-v0 --lstm-size 8 --window {window}"
+    setup = Setup(imported(patched("transformer")), flags, {"end": end})
+    setup.perturb(0.5)
+    for _ in range(4):
+        rollout = setup.collect()
+        policy, values = setup.outputs(setup.batch(rollout))
+        torch.testing.assert_close(values, rollout["value"][:-1], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(policy.log_prob(rollout["action"]), rollout["log_prob"], atol=1e-4, rtol=1e-4)
+    assert rollout["state"]["cache"].shape == (1, 4, 2, window, 8), "only the first step's cache is kept"
+
+
+def test_the_transformer_sees_its_window_of_its_own_episode():
+    memory = Setup(imported(patched("transformer")), "--lstm-size 8 --window 3 --memory-layers 2").agent.memory
+
+    def steps_that_reach_the_last(start):
+        xs = torch.randn(12, 1, memory.embedding.in_features, requires_grad=True)
+        state = {key: x[None] for key, x in memory.initial_state(1).items()}
+        memory(xs, (torch.arange(12) == start)[:, None], state)[0][-1].sum().backward()
+        return xs.grad.flatten(1).any(1).nonzero().flatten().tolist()
+
+    assert steps_that_reach_the_last(0) == list(range(5, 12)) and steps_that_reach_the_last(9) == [9, 10, 11]
+
+
+@pytest.mark.slow
+def test_the_transformer_recalls_a_cue_only_within_its_reach():
+    flags = QUICK, "--env-id probes:Recall-v0 --lstm-size 16 --memory-layers 1 --num-steps 16 --learning-rate 5e-3"
+    script = patched("transformer")
+    assert train_with_a_stop(script, 12_000, *flags, "--window 6").json("summary")["train_return"] > 0.9
+    assert script.train(*flags, "--window 2 --total-timesteps 12000").episodes()[-500:, 1].mean() < 0.6
+
+
+def test_the_entity_encoder_ignores_the_order_of_rows():
+    script = imported(patched("entity-encoder"))
+    policy = script.module.load_policy(trained(script, "--env-id examples.forage:Forage"))
+    obs = np.random.default_rng(0).uniform(-1, 1, (10, 3)).astype(np.float32)
+    assert policy.agent.encoder.normalizer.moments[0].tolist() == [960] * 3
+    np.testing.assert_allclose(policy(obs[::-1]), policy(obs), atol=1e-5)
+    assert np.abs(policy(-obs) - policy(obs)).max() > 1e-3
+
+
+def test_gsde_keeps_its_noise_for_the_interval_and_knows_its_density():
+    flags = "--env-id probes:Target-v0 --sde-interval 4 --num-envs 1000 --init-log-std 0"
+    setup = Setup(imported(patched("gsde")), flags)
+    setup.perturb()
+    rollout = setup.collect()
+    actions = rollout["action"]  # the observation never changes
+    assert (actions[:4] == actions[0]).all() and (actions[4:] == actions[4]).all() and (actions[0] != actions[4]).all()
+    policy, _ = setup.outputs(setup.batch(rollout))
+    torch.testing.assert_close(policy.log_prob(actions), rollout["log_prob"])
+    scores = ((actions - policy.mean) / policy.log_std.exp())[::4]
+    assert scores.mean().item() == pytest.approx(0, abs=0.06) and scores.std().item() == pytest.approx(1, abs=0.05)
+
+
+def test_a_student_follows_its_teacher_and_then_its_reward():
+    """The teacher has learned that 12 is best, and the student's reward says 18."""
+    script = patched("distillation")
+    flags = QUICK, "--env-id probes:Target-v0 --num-steps 8 --learning-rate 1e-2 --no-anneal-lr"
+    teacher = script.train(*flags, "--total-timesteps 3000", {"best": [12]})
+    flags += (f"--teacher {teacher.path} --distill-steps 2000", {"best": [18]})
+    errors = -train_with_a_stop(script, 8000, *flags).episodes()[:, 1]
+    assert errors[1700:2000].mean() == pytest.approx(6, abs=0.5) and errors[-300:].mean() < 1
+
+
+def test_a_teacher_obeys_masks_and_must_fit():
+    script = imported(patched("distillation"))
+    flags = "--env-id Taxi-v4 --mask-actions"
+    teacher = trained(script, flags)
+    assert Folder(trained(script, flags, "--teacher", teacher)).chart("losses/policy_loss")[:, 1].max() < 10
+    assert "other spaces" in refused(patched("distillation"), "--teacher", teacher)
+    assert "no memory" in refused(patched("distillation"), "--teacher", trained(script, "--lstm-size 4"))

@@ -75,7 +75,7 @@ def test_odd_batch_sizes(script):
 def test_sync_and_async_give_the_same_weights(script):
     flags = script.small(), "--env-id probes:Random-v0", {"obs": "nested"}
     sync, other = (script.train(*flags, "--vectorization", kind) for kind in ("sync", "async"))
-    assert same_weights(sync, other) and "AsyncVectorEnv" in other.output
+    assert same_weights(sync, other) and "WorkerEnvs" in other.output
     assert "text is dropped: obs/mission" in sync.output
 
 

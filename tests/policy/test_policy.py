@@ -15,7 +15,7 @@ from diaries import assert_same_action, evaluated_episodes
 from drawn import TASK, nested, simple_spaces
 from format_1 import each_network, opened
 from gymnasium import spaces
-from harness import ROOT, Script, plumbing, trained
+from harness import ROOT, Script, Setup, plumbing, trained
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from probes import as_arrays
@@ -215,3 +215,37 @@ def test_a_run_of_a_renamed_copy_of_the_first_release_loads(capsys):
     Script("mine.py").train(Script(ROOT / "ppo.py").small(), folder="run")
     check_against_evaluation(Script(ROOT / "ppo.py"), "run")
     assert ".py" not in capsys.readouterr().err, "it warns of another script"
+
+
+@pytest.mark.parametrize("memory", ["", "--lstm-size 4"])
+def test_the_distribution_and_the_value_are_those_of_training(script, memory):
+    flags = "--env-id examples.split_pendulum:make --critic-obs speed --no-norm-reward", memory
+    policy = script.module.load_policy(trained(script, *flags))
+    setup = Setup(script, *flags, "--hidden-size 8")
+    setup.agent.load_state_dict(policy.agent.state_dict())
+    state = setup.agent.initial_state(4)
+    for _ in range(3):
+        step, obs = setup.envs.observe(), setup.envs.raw_obs
+        with torch.no_grad():
+            expected, features, state = setup.agent(step | {"state": state})
+            values = setup.agent.values(features, step["obs"])["value"]
+        torch.testing.assert_close(policy.distribution({"angle": obs["angle"]}, batched=True), expected)
+        np.testing.assert_allclose(policy.value(obs, batched=True), values, rtol=1e-5)
+        policy(obs, batched=True)  # only this moves the memory
+        setup.envs.step(expected.mode)
+    with pytest.raises(ValueError, match="speed"):
+        policy.value({"angle": obs["angle"]}, batched=True)
+
+
+@plumbing
+def test_the_value_is_in_the_environment_s_units(script):
+    flags = "--env-id probes:Constant-v0 --gamma 0.5 --norm-reward --total-timesteps 6000"
+    policy = script.module.load_policy(trained(script, flags, {"reward": 50, "max_episode_steps": 5}))
+    assert policy.value(np.ones(1, np.float32)) == pytest.approx(100, rel=0.03)
+
+
+@plumbing
+def test_the_distribution_obeys_a_mask(script):
+    policy = script.module.load_policy(trained(script, "--env-id Taxi-v4 --mask-actions"))
+    probabilities = policy.distribution(7, action_mask=np.array([1, 0, 1, 0, 0, 0])).log_probs.exp()
+    assert probabilities.shape == (1, 1, 6) and probabilities[0, 0, [0, 2]].sum().item() == pytest.approx(1)

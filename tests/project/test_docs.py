@@ -40,7 +40,7 @@ def test_the_torchrun_command():
 
 @pytest.mark.slow
 def test_from_a_copy_to_a_figure():
-    copy, _, sweep, plot = commands("README.md")[-4:]  # the second runs this suite's probes
+    copy, _, sweep, plot = commands("README.md")[-4:]  # the second has tests of its own
     for name in "ppo.py", "tools":
         Path(name).symlink_to(ROOT / name)
     subprocess.run(copy, check=True)
@@ -109,3 +109,20 @@ def test_links():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], page.name
+
+
+@pytest.mark.slow
+def test_from_a_recipe_to_an_exported_policy():
+    first, second, check, train, export = commands("docs/modifying.md")[-5:]
+    for name in "ppo.py", "recipes":
+        Path(name).symlink_to(ROOT / name)
+    for words in first, second:
+        subprocess.run(words, check=True)
+    (flag,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/modifying.md").read_text(), re.DOTALL)
+    source = Path("my_ppo.py").read_text().replace("    # -- Network\n", f"    {flag}    # -- Network\n")
+    Path("my_ppo.py").write_text(source.replace("0.01) / 0.01", "args.kl_goal) / args.kl_goal"))
+    checked = Job(ROOT / "tools/check.py", [*check[1:], "--only discrete_action"])
+    assert checked.wait() == 0 and "--kl-goal (0.01)" in checked.output, checked.output
+    run = Script(train[1]).train("--kl-goal 9 --total-timesteps 2000 --eval-episodes 0", folder=train[-1])
+    assert run.chart("charts/kl_coef")[:2, 1].tolist() == [0.5, 0.25]
+    assert Job(ROOT / "tools/export.py", export[1:]).wait() == 0 and Path(export[-1]).exists()

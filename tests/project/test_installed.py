@@ -46,4 +46,5 @@ def test_the_tools_and_an_extra_once_installed(source):
     run("site/bin/onefile-sweep", *"--out sweep --flags-from tune/best.json".split(), *script)
     assert Folder("sweep/seed=1").json("config")["command"][1] == os.path.abspath("site/ppo.py")
     assert "| CartPole-v1 | ppo | 1 |" in run("site/bin/onefile-plot", "sweep")
+    assert "1 passed" in run("site/bin/onefile-check", shutil.copy("site/ppo.py", "mine.py"), "--only", "counted")
     assert "Wrote policy.onnx" in run("site/bin/onefile-export", "sweep/seed=1", "--out", "policy.onnx")

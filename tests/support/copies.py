@@ -1,28 +1,41 @@
 """Edited copies of ppo.py, and runs that stop half way."""
 
-import re
+import importlib.util
+import secrets
 import signal
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
-from harness import ROOT, Folder, Script
+from harness import ROOT, Folder, Script, words
 from torch.utils.tensorboard import FileWriter
 
-PATCHES = dict(re.findall(r"(?s)### (.*?)\n.*?```diff\n(.*?)```", (ROOT / "docs/modifying.md").read_text()))
+RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.patch"))
 
 
 PLAIN = Script(ROOT / "ppo.py")
 
 
-def patched(title, *changes):
-    hunks = re.split(r"(?m)^@@.*\n", PATCHES[title])[1:]
-    edits = [["".join(line[1:] for line in hunk.splitlines(True) if line[0] != x) for x in "+-"] for hunk in hunks]
-    return edited(*edits, *changes)
+def apply(*names):
+    """The commands that the manual gives. Returns the result of the last."""
+    first, *others = (ROOT / f"recipes/{name}.patch" for name in names)
+    result = subprocess.run(["patch", "-o", "my_ppo.py", PLAIN.path, first], capture_output=True, text=True)
+    for other in others:
+        result = subprocess.run(["patch", "--force", "my_ppo.py", other], capture_output=True, text=True)
+    return result
 
 
-def edited(*changes):
+def patched(name, *changes):
+    result = apply(name)
+    assert result.returncode == 0 and "fuzz" not in result.stdout, f"make {name}.patch again:\n{result.stdout}"
+    return edited(*changes, source="my_ppo.py")
+
+
+def edited(*changes, source=PLAIN.path):
     """Only the method is searched, so a change to the plumbing does not fit."""
-    method, fence, plumbing = PLAIN.path.read_text().partition("\n# ==== Plumbing")
+    method, fence, plumbing = Path(source).read_text().partition("\n# ==== Plumbing")
     for old, new in changes:
         assert method.count(old) == 1, f"this no longer fits ppo.py:\n{old}"
         method = method.replace(old, new)
@@ -70,3 +83,11 @@ def named_copy(name, edit):
     assert old in source
     Path(name).write_text(source.replace(old, new, 1))
     return Script(name)
+
+
+def imported(script):
+    """A copy as a module of its own, whatever has been imported under its name before."""
+    spec = importlib.util.spec_from_file_location(f"copy_{secrets.token_hex(4)}", script.path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return SimpleNamespace(module=module, args=lambda *flags: module.parse_args(words([PLAIN.small(), *flags])))

@@ -2,12 +2,7 @@
 
 import functools
 import importlib
-import json
-import multiprocessing
 import os
-import re
-import runpy
-import shlex
 import signal
 import sys
 import tempfile
@@ -19,7 +14,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from onefile_rl.check import runs
+from onefile_rl.check.runs import same_weights, words  # noqa: F401  (tests take them from here)
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "tests/support"
@@ -28,22 +25,9 @@ SCRIPTS = ["ppo", "ppo_multigpu", "ppg", "a2c_gae"]
 # The plumbing is the same text in all four, so its tests run on one.
 plumbing, every_script = pytest.mark.scripts("ppo"), pytest.mark.scripts(*SCRIPTS)
 
-# Forking from a process that has already imported torch saves seconds on every launch.
-FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["harness", "probes", "torch._dynamo", "torch.utils.tensorboard", "tyro", "pytest"])
+runs.FORK.set_forkserver_preload([*runs.PRELOADED, "harness", "probes", "pytest"])
 
 CLEANUP = ExitStack()  # closed after each test
-
-
-def words(flags):
-    """Strings are split as by a shell; dicts are --env-kwargs; anything else is one word."""
-    result = []
-    for flag in flags:
-        if isinstance(flag, dict):
-            result += ["--env-kwargs", json.dumps(flag)]
-        else:
-            result += shlex.split(flag) if isinstance(flag, str) else [str(flag)]
-    return result
 
 
 def wait_until(condition, timeout=90):
@@ -53,34 +37,21 @@ def wait_until(condition, timeout=90):
         time.sleep(0.02)
 
 
-def run_as_main(path, argv, cwd, log, prepare):
+def in_own_group(prepare):
     os.setsid()
-    os.chdir(cwd)
-    for descriptor in 1, 2:
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     if prepare:
         prepare()
-    sys.argv, sys.path[:0] = [path, *argv], [os.path.dirname(path)]
-    runpy.run_path(path, run_name="__main__")
 
 
-class Job:
+class Job(runs.Launch):
     """A script running in a process group of its own."""
 
     started = []
 
     def __init__(self, path, flags, prepare=None):
-        self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115  (it lives as long as the job)
-        self.process = FORK.Process(
-            target=run_as_main, args=(str(path), words(flags), os.getcwd(), self.log.name, prepare)
-        )
-        self.process.start()
+        super().__init__(path, flags, functools.partial(in_own_group, prepare))
         self.pid = self.process.pid
         self.started.append(self)
-
-    @property
-    def output(self):
-        return Path(self.log.name).read_text()
 
     def wait(self, timeout=240):
         self.process.join(timeout)
@@ -97,53 +68,22 @@ class Job:
             cls.started.pop().signal(signal.SIGKILL)
 
 
-class Folder:
-    """A run folder."""
-
-    def __init__(self, path):
-        self.path = Path(path)
-
-    def json(self, name):
-        return json.loads((self.path / f"{name}.json").read_text())
-
-    def checkpoint(self):
-        return torch.load(self.path / "checkpoint.pt", weights_only=True)
-
+class Folder(runs.Folder):
     def step(self):
         return self.checkpoint()["global_step"] if (self.path / "checkpoint.pt").exists() else -1
-
-    def episodes(self):
-        """Columns: global_step, return, length, seconds."""
-        rows = (self.path / "episodes.csv").read_text().splitlines()[1:]
-        return np.array([row.split(",") for row in rows], float).reshape(-1, 4)
-
-    def events(self):
-        return EventAccumulator(str(self.path), size_guidance={"scalars": 0, "histograms": 0}).Reload()
-
-    def chart(self, tag):
-        """Columns: step, value."""
-        return np.array([(event.step, event.value) for event in self.events().Scalars(tag)])
 
     def contents(self):
         return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}
 
 
-class Script:
-    def __init__(self, path):
-        self.path, self.name = Path(path).resolve(), Path(path).stem
+class Script(runs.Copy):
+    @property
+    def name(self):
+        return self.path.stem
 
     @property
     def module(self):
         return importlib.import_module(self.name)
-
-    @functools.cached_property
-    def flags(self):
-        return set(re.findall(r"--[a-z0-9-]+", self.run("--help").output))
-
-    def optional(self, **flags):
-        """Those of the flags that this script has."""
-        named = {"--" + name.replace("_", "-"): value for name, value in flags.items()}
-        return " ".join(f"{name} {value}" for name, value in named.items() if name in self.flags)
 
     def small(self):
         """A small batch, and little work on it."""
@@ -161,7 +101,7 @@ class Script:
     def train(self, *flags, folder=None, prepare=None):
         """Train to the end in a new process."""
         folder = Folder(folder or tempfile.mkdtemp(prefix="run-", dir="."))
-        folder.output = self.run(*flags, "--run-dir", folder.path, prepare=prepare).output
+        folder.output = self.run(self.given, *flags, "--run-dir", folder.path, prepare=prepare).output
         return folder
 
     def args(self, *flags):
@@ -173,11 +113,6 @@ def refused(script, *flags, prepare=None):
     output = script.run(*flags, code=2, prepare=prepare).output
     assert "Traceback" not in output and (Folder(".").contents(), os.listdir()) == before
     return output
-
-
-def same_weights(first, second):
-    first, second = first.checkpoint()["agent"], second.checkpoint()["agent"]
-    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
 
 
 def has_clean_logs(folder):

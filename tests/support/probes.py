@@ -9,131 +9,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
+from onefile_rl.check.envs import Bandit, Constant, Fresh, Probe  # noqa: F401  (tests use them from here)
+
 
 def as_arrays(action):
     if isinstance(action, dict):
         return {key: as_arrays(x) for key, x in action.items()}
     return tuple(map(as_arrays, action)) if isinstance(action, tuple) else np.asarray(action)
-
-
-class Probe(gym.Env):
-    """Subclasses give `observe()`, and `outcome(action)` as (reward, terminated). `t` counts an episode's steps."""
-
-    observation_space = spaces.Box(-np.inf, np.inf, (1,))
-    action_space = spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.t, self.cue = 0, int(self.np_random.random() < 0.5)
-        return self.observation(), {}
-
-    def step(self, action):
-        assert self.action_space.contains(action), f"illegal action {action!r} for {self.action_space}"
-        self.t += 1
-        reward, terminated = self.outcome(action)
-        return self.observation(), float(reward), terminated, False, {}
-
-    def observation(self):
-        value = self.observe()
-        return np.array([value], np.float32) if isinstance(value, float) else value
-
-    def observe(self):
-        return 1.0
-
-
-class Constant(Probe):
-    """Never terminates; pass max_episode_steps for a time limit."""
-
-    def __init__(self, reward=1.0):
-        self.reward = reward
-
-    def outcome(self, action):
-        return self.reward, False
-
-
-class Chain(Probe):
-    """A, B, end, with a reward of 1 for the last step. The end looks like A, so learning from it spoils A's value."""
-
-    observation_space = spaces.Discrete(3)
-
-    def observe(self):
-        return self.t % 2
-
-    def outcome(self, action):
-        return self.t == 2, self.t == 2
-
-
-class Bandit(Probe):
-    def outcome(self, action):
-        return action == 1, True
-
-
-class Offset(Probe):
-    observation_space, action_space = spaces.Discrete(4, start=5), spaces.Discrete(3, start=-1)
-
-    def observe(self):
-        return 5 + 3 * self.cue
-
-    def outcome(self, action):
-        return action == -1, True
-
-
-class Target(Probe):
-    """The best action is `best`, and it earns 0."""
-
-    def __init__(self, low=10, high=20, best=(17, 20)):
-        self.action_space, self.best = spaces.Box(float(low), float(high), (len(best),)), np.array(best)
-
-    def outcome(self, action):
-        return -np.abs(action - self.best).sum(), True
-
-
-class Recall(Probe):
-    """Name the cue that was shown six steps ago."""
-
-    def observe(self):
-        return 2.0 * self.cue - 1 if self.t == 0 else 0.0
-
-    def outcome(self, action):
-        return self.t == 7 and action == self.cue, self.t == 7
-
-
-class Leak(Probe):
-    """An episode's final observation gives away the next one's answer, so only leaking memory beats chance."""
-
-    answer = 0
-
-    def observe(self):
-        return 2.0 * self.answer - 1 if self.t else 0.0
-
-    def outcome(self, action):
-        reward, self.answer = action == self.answer, self.cue
-        return reward, True
-
-
-class Sign(Probe):
-    """Observations of 1000 +- 1 cannot be told apart without the running statistics."""
-
-    def observe(self):
-        return 999.0 + 2 * self.cue
-
-    def outcome(self, action):
-        return action == self.cue, True
-
-
-class Cue(Probe):
-    """Eight steps with a bit to name at each, which is shown as `offset + scale * bit`. Chance is 4, the best is 8."""
-
-    def __init__(self, dtype="float64", offset=0, scale=1, shape=(1,)):
-        self.observation_space = spaces.Box(-np.inf, np.inf, shape, np.dtype(dtype).type)
-        self.offset, self.scale = offset, scale
-
-    def observe(self):
-        self.cue = int(self.np_random.random() < 0.5)
-        return np.full(self.observation_space.shape, self.offset + self.scale * self.cue, self.observation_space.dtype)
-
-    def outcome(self, action):
-        return action == self.cue, self.t == 8
 
 
 class Table(Probe):
@@ -149,36 +31,6 @@ class Table(Probe):
 
     def outcome(self, action):
         return action == self.cue % 2, self.t == 8
-
-
-class Late(Probe):
-    """200 steps. Only the last pays: 1 for action 1, and 0.8 for action 0."""
-
-    def observe(self):
-        return float(self.t == 199)
-
-    def step(self, action):  # without the check of the action, which would be most of the time
-        self.t += 1
-        return self.observation(), (0.8 + 0.2 * action) * (self.t == 200), self.t == 200, False, {}
-
-
-class Refilled(Probe):
-    """It returns one array, refilled, which counts the steps. Every step earns 1, and none terminates."""
-
-    def __init__(self):
-        self.array = np.zeros(1, np.float32)
-
-    def observe(self):
-        self.array[0] = self.t
-        return self.array
-
-    def outcome(self, action):
-        return 1, False
-
-
-class Fresh(Refilled):
-    def observe(self):
-        return super().observe().copy()
 
 
 class Final(Probe):

@@ -62,17 +62,15 @@ def note_transfer(to_device, non_blocking):
 
 
 def dispatch(operator, arguments, options):
-    if operator is aten.to.other:
-        return dispatch(aten.to.dtype_layout, arguments[:1], dict(dtype=arguments[1].dtype, device=arguments[1].device))
+    if operator is aten.to.device:
+        return dispatch(aten._to_copy.default, arguments[:1], dict(device=arguments[1], dtype=arguments[2]))
     tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
     on_host = [x for x in tensors if not isinstance(x, OnDevice)]
     reads_device, target = len(on_host) < len(tensors), options.get("device")
     if not reads_device and target != DEVICE:
         return operator(*arguments, **options)
     gives_device = reads_device if target is None else target == DEVICE
-    if operator in (aten._to_copy.default, aten.to.dtype_layout, aten.to.device):
-        if operator is aten.to.device:
-            gives_device, arguments = arguments[1] == DEVICE, (arguments[0], CPU, *arguments[2:])
+    if operator in (aten._to_copy.default, aten.to.dtype_layout):
         if reads_device != gives_device:
             note_transfer(gives_device, options.get("non_blocking"))
             options = options | ({"copy": True} if operator is aten.to.dtype_layout else {})

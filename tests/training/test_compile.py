@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from copies import PATCHES, edited, patched
+from copies import RECIPES, edited, patched
 from harness import ROOT, Folder, Script, Setup, plumbing
 from launchers import SMALL, succeed, torchrun
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -112,11 +112,18 @@ def test_two_ranks():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("title", PATCHES)
-def test_each_recipe(title):
-    flags = "--env-id Pendulum-v1 --ent-coef 0.1", "--lstm-size 4" * ("GRU" in title)
-    # One more graph for a number that changes, and for the first compiled action that returns to a memory.
-    assert 2 <= len(compare(patched(title), *flags)) <= 2 + ("schedule" in title or "GRU" in title)
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe(name):
+    script = patched(name)
+    flags = ["--env-id Pendulum-v1 --ent-coef 0.1"]
+    if name in ("gru", "transformer"):
+        flags.append("--lstm-size 4")
+    if name == "entity-encoder":
+        flags.append("--env-id examples.forage:Forage")
+    if name == "distillation":
+        flags.append(f"--distill-steps 150 --teacher {script.train(script.small(), *flags).path}")
+    # One more graph for a number or a loss that changes, and for the first compiled action that returns to a memory.
+    assert 2 <= len(compare(script, *flags)) <= 2 + (name in ("entropy-schedule", "distillation", "gru", "transformer"))
 
 
 ADAM = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)"

@@ -1,0 +1,1 @@
+"""Checks a copy of a script against known answers."""

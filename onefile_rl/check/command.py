@@ -1,0 +1,71 @@
+"""Train a copy of a script on tiny tasks with known answers, and name the likely cause of each wrong one.
+
+    onefile-check my_ppo.py
+    onefile-check my_ppo.py --script-flags="--policy-loss spo"
+
+The exit code is 1 if a probe fails, and 2 if the script cannot train at all.
+"""
+
+import argparse
+import sys
+import tempfile
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from onefile_rl.check.own_flags import note_on_defaults
+from onefile_rl.check.probes import PROBES, Excused
+from onefile_rl.check.runs import Copy, Failed
+from onefile_rl.launch.jobs import count_cores
+
+
+def verdict(script: Copy, name: str) -> tuple[str, str]:
+    """One word, and the reason."""
+    try:
+        PROBES[name](script)
+    except Excused as reason:
+        return "skipped", str(reason)
+    except Failed as reason:
+        return "FAILED", str(reason)
+    except (LookupError, OSError) as error:
+        return "FAILED", f"the run folder lacks what the probe reads: {error!r}"
+    return "passed", ""
+
+
+def check(script: Copy, names: list[str]) -> int:
+    """Prints each verdict as it comes. Returns the number of failures."""
+    note = note_on_defaults(script)  # first, so that a bad flag is reported once
+    verdicts = []
+    pool = ThreadPoolExecutor(min(count_cores(), 8))
+    try:
+        for name, (word, reason) in zip(names, pool.map(partial(verdict, script), names), strict=True):
+            verdicts.append(word)
+            print(f"{word:8}{name.replace('_', ' ')}", flush=True)
+            if reason:
+                print(textwrap.indent(reason, " " * 8))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(", ".join(f"{verdicts.count(word)} {word.lower()}" for word in dict.fromkeys(verdicts)))
+    if note:
+        print(note)
+    return verdicts.count("FAILED")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("script", type=Path, help="your copy of one of the four scripts")
+    parser.add_argument("--script-flags", default="", help="for every run; where a probe needs a value, its own wins")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the probes that have this in their names")
+    args = parser.parse_args()
+    if not args.script.is_file():
+        parser.error(f"there is no file {args.script}")
+    names = [name for name in PROBES if args.only.replace("_", " ") in name.replace("_", " ")]
+    if not names:
+        parser.error(f"no probe has {args.only!r} in its name")
+    with tempfile.TemporaryDirectory() as workplace:
+        try:
+            return int(check(Copy(args.script, workplace, args.script_flags), names) > 0)
+        except (Failed, ValueError) as error:  # the second is for a quotation mark that is not closed
+            print(f"Error: {error}", file=sys.stderr)
+            return 2

@@ -1,0 +1,11 @@
+"""Write a run's greedy policy as an ONNX file. See --help.
+
+The link tools/onefile_rl lets this find the package in a clone that is not installed.
+"""
+
+import sys
+
+from onefile_rl.check.command import main
+
+if __name__ == "__main__":
+    sys.exit(main())
