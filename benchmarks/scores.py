@@ -30,6 +30,20 @@ ABLATIONS = {
     "fixed-gamma": "--gamma 0.995",
     "no-stagger": "--no-stagger",
 }
+COPIES = "runs/scores/copies"  # of ppo.py, each with one recipe
+CARDS = (
+    "--env-id popgym:popgym-RepeatPreviousMedium-v0 --lstm-size 32 --gamma 0.5 --gae-lambda 0.5 --total-timesteps 3e5"
+)
+FORAGE = "--env-id examples.forage:Forage --gamma 0.9 --update-epochs 4 --total-timesteps 1e5"
+CAR = "--env-id MountainCarContinuous-v0 --init-log-std 0 --total-timesteps 1.5e5"
+STUDENT = "--env-id examples.hidden_speeds:make --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
+RECIPES = {  # the recipe, the flags that it shares with ppo.py, and its own
+    "cards": ("transformer", CARDS, "--window 40 --memory-layers 1"),
+    "forage": ("entity-encoder", FORAGE, ""),
+    "car": ("gsde", CAR, "--sde-interval 64"),
+    "walker": ("gsde", "--env-id Walker2d-v5 --total-timesteps 3e5", ""),
+    "student": ("distillation", STUDENT, f"--teacher {COPIES}/teacher --distill-steps 6e4"),
+}
 COMMON = "--num-threads 1 --eval-episodes 0"
 
 # Each table's sweeps, by name, as arguments for tools/sweep.py.
@@ -68,6 +82,13 @@ TABLES = {
         f" -- ppo.py {PIXELS} --update-epochs 3",
         "invaders": f"{THREE} -- ppg.py --env-id {MINATAR}/SpaceInvaders-v1 {PIXELS} {PHASIC}",
     },
+    "recipes": {
+        **{f"{name}/stock": f"{THREE} -- ppo.py {shared}" for name, (_, shared, _) in RECIPES.items()},
+        **{
+            f"{name}/{recipe}": f"{THREE} -- {COPIES}/{recipe}.py {shared} {own}"
+            for name, (recipe, shared, own) in RECIPES.items()
+        },
+    },
 }
 # The tables that also compare across tasks, and the returns that count as 0 and 1 there.
 WALKER_RANGES = "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000"
@@ -85,6 +106,14 @@ def train_on_two_ranks() -> None:
         python(f"{torchrun} ppo_multigpu.py --env-id HalfCheetah-v5 --seed {seed} --run-dir {folder} {COMMON}")
 
 
+def prepare_recipes() -> None:
+    (ROOT / COPIES).mkdir(parents=True, exist_ok=True)
+    for recipe, _, _ in RECIPES.values():
+        subprocess.run(f"patch -o {COPIES}/{recipe}.py ppo.py recipes/{recipe}.patch".split(), cwd=ROOT, check=True)
+    task = "--env-id examples.hidden_speeds:make --total-timesteps 3e5 --seed 0"
+    python(f"{COPIES}/distillation.py {task} --run-dir {COPIES}/teacher {COMMON}")
+
+
 def report(name: str, stem: str, options: str = "") -> None:
     command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{stem}.png {options}"
     table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
@@ -99,6 +128,8 @@ def main() -> None:
     if unknown := set(names) - TABLES.keys():
         parser.error(f"there is no table {unknown.pop()}")
     for name in names:
+        if name == "recipes":
+            prepare_recipes()
         for sweep, arguments in TABLES[name].items():
             python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
         if name == "ranks":

@@ -163,8 +163,10 @@ def test_the_entity_encoder_ignores_the_order_of_rows():
     policy = script.module.load_policy(trained(script, "--env-id examples.forage:Forage"))
     obs = np.random.default_rng(0).uniform(-1, 1, (10, 3)).astype(np.float32)
     assert policy.agent.encoder.normalizer.moments[0].tolist() == [960] * 3
-    np.testing.assert_allclose(policy(obs[::-1]), policy(obs), atol=1e-5)
-    assert np.abs(policy(-obs) - policy(obs)).max() > 1e-3
+    batch = torch.tensor(np.stack([obs, obs[::-1], obs[:, ::-1]])).flatten(1)
+    encoded, with_other_rows_first, with_other_columns_first = policy.agent.encoder({"obs": batch})
+    torch.testing.assert_close(with_other_rows_first, encoded)
+    assert (with_other_columns_first - encoded).abs().max() > 1e-3
 
 
 def test_gsde_keeps_its_noise_for_the_interval_and_knows_its_density():

@@ -39,7 +39,12 @@ def test_the_stand_in_refuses_mixed_devices_and_counts():
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_device_trains_continues_and_evaluates_as_the_cpu_does(script, task):
+def test_a_device_trains_continues_and_evaluates_as_the_cpu_does(script, task, monkeypatch):
+    # The LSTM rounds otherwise on a device, and PPG's epsilon would let Adam take full steps on that difference.
+    monkeypatch.setattr(
+        torch.optim, "Adam", lambda *x, real=torch.optim.Adam, **named: real(*x, **named | {"eps": 1e-5})
+    )
+
     def run(*flags):
         folder = trained(script, *TASKS[task], "--total-timesteps 32 --learning-rate 1e-3", *flags)
         more = dict(total_timesteps=96, eval_episodes=2, eval_max_steps=6)

@@ -219,7 +219,7 @@ def test_a_run_of_a_renamed_copy_of_the_first_release_loads(capsys):
 
 @pytest.mark.parametrize("memory", ["", "--lstm-size 4"])
 def test_the_distribution_and_the_value_are_those_of_training(script, memory):
-    flags = "--env-id examples.split_pendulum:make --critic-obs speed --no-norm-reward", memory
+    flags = "--env-id examples.hidden_speeds:make --critic-obs speeds --no-norm-reward", memory
     policy = script.module.load_policy(trained(script, *flags))
     setup = Setup(script, *flags, "--hidden-size 8")
     setup.agent.load_state_dict(policy.agent.state_dict())
@@ -229,12 +229,12 @@ def test_the_distribution_and_the_value_are_those_of_training(script, memory):
         with torch.no_grad():
             expected, features, state = setup.agent(step | {"state": state})
             values = setup.agent.values(features, step["obs"])["value"]
-        torch.testing.assert_close(policy.distribution({"angle": obs["angle"]}, batched=True), expected)
+        torch.testing.assert_close(policy.distribution({"positions": obs["positions"]}, batched=True), expected)
         np.testing.assert_allclose(policy.value(obs, batched=True), values, rtol=1e-5)
         policy(obs, batched=True)  # only this moves the memory
         setup.envs.step(expected.mode)
     with pytest.raises(ValueError, match="speed"):
-        policy.value({"angle": obs["angle"]}, batched=True)
+        policy.value({"positions": obs["positions"]}, batched=True)
 
 
 @plumbing

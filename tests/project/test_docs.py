@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -114,8 +115,8 @@ def test_links():
 @pytest.mark.slow
 def test_from_a_recipe_to_an_exported_policy():
     first, second, check, train, export = commands("docs/modifying.md")[-5:]
-    for name in "ppo.py", "recipes":
-        Path(name).symlink_to(ROOT / name)
+    shutil.copy(ROOT / "ppo.py", ".")
+    Path("recipes").symlink_to(ROOT / "recipes")
     for words in first, second:
         subprocess.run(words, check=True)
     (flag,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/modifying.md").read_text(), re.DOTALL)
