@@ -456,9 +456,9 @@ def states_after(agent: Agent, rollout: Data, is_chosen: Tensor) -> Data:
     state = tree_map(itemgetter(0), rollout["state"])
     _, chosen_envs = is_chosen.nonzero(as_tuple=True)
     kept = []
-    for t, envs in enumerate(chosen_envs.split(is_chosen.sum(1).tolist())):
+    for t, indices in enumerate(chosen_envs.split(is_chosen.sum(1).tolist())):
         _, _, state = agent(tree_map(itemgetter(t), steps) | {"state": state})
-        kept.append(tree_map(itemgetter(envs), state))
+        kept.append(tree_map(itemgetter(indices), state))
     return tree_map(lambda *rows: torch.cat(rows), *kept)
 
 
@@ -2316,6 +2316,8 @@ def open_training_envs(checkpoint: Checkpoint, cleanup: ExitStack) -> Envs:
     remedy = "if a process can hold only one, use --num-envs 1 or --vectorization async"
     with refusing(Exception, f"one {args.env_id} opens, but {len(seeds)} do not", remedy):
         vector = open_vector(args, seeds, cleanup)
+    if "simulator" in checkpoint.progress:
+        extra("envs.curriculum.restore", f"the saved state of {args.env_id}")(vector, checkpoint)
     with refusing(EnvError, f"cannot start {args.env_id}", "correct it, or wrap it"):
         envs = start_envs(vector, args, device_of(checkpoint.agent))
     if args.stagger or hasattr(vector, "stagger"):
@@ -2378,7 +2380,7 @@ def describe(run: Run, buffer_size: int) -> None:
     say(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
     say(f"  folder        {run.checkpoint.folder}, from step {run.global_step:,}")
     if getattr(args, "num_workers", 1) > 1 and not hasattr(vector, "crew"):
-        say("Note: --num-workers is not used, as there is one environment or they come as a batch.")
+        say("Note: --num-workers is not used, as it needs several single environments: see --vectorization sync.")
     is_in_obs = any(part.path[:1] == ("action_mask",) for part in run.envs.parts)
     is_in_info = "action_mask" in run.envs.info or np.any(run.envs.info.get("has_mask"))
     has_method = hasattr(vector, "action_masks") or hasattr(vector.unwrapped, "action_masks")

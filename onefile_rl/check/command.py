@@ -47,6 +47,8 @@ def check(script: Copy, names: list[str]) -> int:
     finally:
         pool.shutdown(cancel_futures=True)
     print(", ".join(f"{verdicts.count(word)} {word.lower()}" for word in dict.fromkeys(verdicts)))
+    if "FAILED" in verdicts and script.given:
+        print("If these pass without --script-flags, the cause is in the code that those flags turn on.")
     if note:
         print(note)
     return verdicts.count("FAILED")
@@ -55,7 +57,7 @@ def check(script: Copy, names: list[str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("script", type=Path, help="your copy of one of the four scripts")
-    parser.add_argument("--script-flags", default="", help="for every run; where a probe needs a value, its own wins")
+    parser.add_argument("--script-flags", default="", help="for every run; probes override those that they need")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the probes that have this in their names")
     args = parser.parse_args()
     if not args.script.is_file():

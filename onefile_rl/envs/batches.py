@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from gymnasium.vector import VectorEnv
 
-from onefile_rl.envs import simulators
+from onefile_rl.envs import curriculum, simulators
 from onefile_rl.envs.games import Games
 from onefile_rl.envs.simultaneous import AgentEpisodes, SimultaneousGames
 from onefile_rl.envs.tensor_envs import TensorEnvs
@@ -53,4 +54,6 @@ def attach(script: Script, run: Run) -> Iterator[None]:
     """Surrounds training."""
     if isinstance(run.envs.vector, TurnGames):
         run.extra_callbacks.append(Pool(script, run).after_iteration)
+    if hasattr(run.envs.vector, "load_state_dict"):
+        run.extra_callbacks.append(partial(curriculum.keep, script, run))
     yield

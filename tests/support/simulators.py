@@ -148,3 +148,21 @@ class OnADevice(gym.vector.VectorWrapper):
         from stand_in import OnDevice
 
         return tree_map(lambda x: OnDevice(x.clone()), results)  # as if it had been worked out there
+
+
+class Staged(Scripted):
+    """Each step raises its stage by the rank plus 1, in place."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.stage = torch.zeros(())
+
+    def step(self, action):
+        self.stage += 1 + int(os.environ.get("RANK", 0))
+        return super().step(action)
+
+    def state_dict(self):
+        return {"stage": self.stage}
+
+    def load_state_dict(self, state):
+        self.stage = state["stage"]
