@@ -1,6 +1,7 @@
 """Lets several training processes take short turns on the machine, so that its changes of pace hit them all alike."""
 
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -23,6 +24,8 @@ class Clock:
         if seconds >= TURN_SECONDS:
             print(json.dumps({"sps": (step - self.step) / seconds}), flush=True)
             if not sys.stdin.readline():
+                for child in multiprocessing.active_children():  # a peer's workers would wait for ever
+                    child.kill()
                 os._exit(0)
             self.step, self.start = step, time.perf_counter()
 
