@@ -34,7 +34,7 @@ def test_a_class_or_a_function_by_name_is_the_registered_run_without_the_package
 @every_script
 def test_a_class_is_stored_by_its_path_and_continues_from_the_command_line(script):
     script.module.train(script.module.Args(probes.Bandit, run_dir="run", **SMALL))
-    assert Folder("run").json("config")["args"]["env_id"] == "probes:Bandit"
+    assert Folder("run").json("config")["args"]["env_id"] == "onefile_rl.check.envs:Bandit"
     assert script.train("--total-timesteps 192", folder="run").step() >= 192
 
 

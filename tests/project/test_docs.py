@@ -124,6 +124,6 @@ def test_from_a_recipe_to_an_exported_policy():
     Path("my_ppo.py").write_text(source.replace("0.01) / 0.01", "args.kl_goal) / args.kl_goal"))
     checked = Job(ROOT / "tools/check.py", [*check[1:], "--only discrete_action"])
     assert checked.wait() == 0 and "--kl-goal (0.01)" in checked.output, checked.output
-    run = Script(train[1]).train("--kl-goal 9 --total-timesteps 2000 --eval-episodes 0", folder=train[-1])
+    run = Script(train[1]).train("--kl-goal 9 --total-timesteps 2000 --log-interval 0", folder=train[-1])
     assert run.chart("charts/kl_coef")[:2, 1].tolist() == [0.5, 0.25]
     assert Job(ROOT / "tools/export.py", export[1:]).wait() == 0 and Path(export[-1]).exists()
