@@ -738,7 +738,7 @@ def average_gradients(parameters: list[Tensor]) -> None:
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     flat = torch.cat([grad.flatten() for grad in grads])
     flags = torch.tensor([p.grad is not None for p in parameters] + [bool(SIGNALS)], dtype=flat.dtype)
-    if flat.is_cuda:  # reading the flags back from a GPU would stall it, so there they travel on the host
+    if not flat.is_cpu:  # reading the flags back from a GPU would stall it, so there they travel on the host
         flat, flags = ranks.sum(flat), ranks.sum(flags)
     else:
         flat, flags = ranks.sum(torch.cat([flat, flags])).split([len(flat), len(flags)])

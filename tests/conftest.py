@@ -21,7 +21,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 load = functools.cache(Script)
-NOT_REPEATS = "test_copies", "test_errors", "test_loss", "test_released"
+NOT_REPEATS = "test_copies", "test_errors", "test_loss", "test_released", "test_stand_in_device"
 
 
 def pytest_addoption(parser):

@@ -35,8 +35,7 @@ def test_go1_trains_stops_and_continues_with_its_reward_terms_charted():
 def test_levels_of_terrain_are_restored_and_the_first_reset_keeps_them():
     from examples.mjlab_tasks import Mjlab
 
-    small = {f"scene.terrain.terrain_generator.{name}": 3 for name in ("num_rows", "num_cols")}
-    envs = Mjlab(4, "Mjlab-Velocity-Rough-Unitree-Go1", **small)
+    envs = Mjlab(4, "Mjlab-Velocity-Rough-Unitree-Go1")
     envs.load_state_dict({"steps": 5000, "terrain_levels": torch.tensor([2, 1])})
     envs.reset()
     state = envs.state_dict()
