@@ -34,8 +34,8 @@ bench: .venv/bench.stamp
 # Only the files with such tests are collected, as the others need packages that take minutes to install.
 gpu: .venv/test.stamp
 	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: torch finds no GPU')"
-	timeout 300 .venv/bin/python -m pytest -m cuda --numprocesses auto --maxprocesses 8 -v $(CUDA_TESTS); \
-	tests=$$?; timeout 240 .venv/bin/python benchmarks/speed.py gpu --seconds 10 && exit $$tests
+	timeout 270 .venv/bin/python -m pytest -m cuda --numprocesses auto --maxprocesses 8 -v $(CUDA_TESTS); \
+	tests=$$?; timeout 180 .venv/bin/python benchmarks/speed.py gpu --seconds 10 && exit $$tests
 
 .venv/base.stamp: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
