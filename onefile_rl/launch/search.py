@@ -22,7 +22,9 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from onefile_rl.launch.disk import REMEDY
 from onefile_rl.launch.jobs import UsageError, last_lines
-from onefile_rl.launch.trials import QUARTERS, Pool, Run
+from onefile_rl.launch.trials import QUARTERS, SUMMARY_WINDOW, Pool, Run
+from onefile_rl.window import REMEDY as SHORTER_WINDOW
+from onefile_rl.window import WIDEST
 
 PATIENCE = 8  # if so many trials fail from the start, the fault is not in their values
 MISSPELT = re.compile(r"Unrecognized option|Error: (cannot find )?--env-id")  # of these, one is enough
@@ -72,10 +74,11 @@ class Search:
         args = self.args
         ours = {"--space": dict(args.space), "--seeds": args.seeds, "--envs": args.envs, "--score": args.score}
         ours |= {"the script's flags": args.command[1:], "the script": hashlib.sha256(self.pool.source).hexdigest()}
+        ours["--window"] = args.window
         if "request" not in self.study.user_attrs:
             self.study.set_user_attr("request", {"parts": ours, "words": shlex.join(sys.argv[1:])})
         request = self.study.user_attrs["request"]
-        for name, theirs in request["parts"].items():
+        for name, theirs in ({"--window": list(SUMMARY_WINDOW)} | request["parts"]).items():  # 0.2.0 had none
             if json.loads(json.dumps(ours[name])) != theirs:
                 raise UsageError(
                     f"{args.out} holds a search that differs in {name}: use a new --out. To continue that one, use "
@@ -147,7 +150,15 @@ class Search:
             if self.args.prune and len(scores) < len(runs) and self.is_hopeless(value, step):
                 self.end(trial, None, f"pruned at {step / len(runs) / QUARTERS:.0%}")
                 return
+        if not self.trials(TrialState.COMPLETE):
+            self.warn_of_lag(runs)
         self.end(trial, fmean(scores), f"score {fmean(scores):.5g}")
+
+    def warn_of_lag(self, runs: list[Run]) -> None:
+        window = self.args.window
+        if self.args.score == "train" and not window.share and (widest := max(map(Run.coverage, runs))) > WIDEST:
+            problem = f"the last {window.size} episodes cover up to {widest:.0%} of a run"
+            print(f"Note: {problem}, which favours settings that learn early: {SHORTER_WINDOW}", flush=True)
 
     def is_hopeless(self, value: float, step: int) -> bool:
         """The pruner sees this step alone, or it would hold a trial's best step against the others' latest."""

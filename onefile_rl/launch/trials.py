@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from collections import deque
+from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 from onefile_rl.launch.disk import check_disk
 from onefile_rl.launch.jobs import UsageError, flag_words, folder_name
 from onefile_rl.launch.processes import Orphans, catch_signals, start_run, stop_runs
+from onefile_rl.window import Window
 
+SUMMARY_WINDOW = Window(100)  # that of `train_return` in summary.json
 QUARTERS = 4  # a run is looked at after each of these parts of its budget
 
 
@@ -46,6 +48,7 @@ class Run:
         self.folder = parent / folder_name(own)
         self.log = parent / f"{self.folder.name}.log"
         self.result = self.folder / ("eval.json" if args.score == "eval" else "summary.json")
+        self.window: Window = args.window
         self.process: subprocess.Popen | None = None
         self.score: float | None = None
         self.failure: str | None = None
@@ -64,6 +67,8 @@ class Run:
         try:
             result = json.loads(self.result.read_text())
             score = fmean(result["returns"]) if self.result.name == "eval.json" else result["train_return"]
+            if score is not None and self.window != SUMMARY_WINDOW:
+                score = self.recent_return()
         except (OSError, ValueError, KeyError):
             self.failure = f"it left no score in {self.result.name}"
             return
@@ -82,11 +87,28 @@ class Run:
             budget = json.loads((self.folder / "config.json").read_text())["args"]["total_timesteps"]
             step, path = budget * quarter / QUARTERS, self.folder / "episodes.csv"
             if self.score is not None or last_step(path) > step:
-                with path.open() as file:
-                    rows = itertools.takewhile(lambda row: int(row["global_step"]) <= step, csv.DictReader(file))
-                    returns = [float(row["return"]) for row in deque(rows, maxlen=100)]
-                return self.task.normalize(fmean(returns)) if returns else math.nan
+                return self.task.normalize(self.recent_return(until=step))
         return None if self.score is None else math.nan
+
+    def recent_return(self, until: float = math.inf) -> float:
+        steps, returns = self.episodes(until)
+        return fmean(returns[self.window.start(steps) :]) if steps else math.nan
+
+    def episodes(self, until: float = math.inf) -> tuple[array, array]:
+        """Their steps and their returns. A live run's last line may be half written, and is never reached."""
+        steps = array("q")
+        returns = array("d")
+        with (self.folder / "episodes.csv").open() as file:
+            for row in itertools.takewhile(lambda row: int(row["global_step"]) <= until, csv.DictReader(file)):
+                steps.append(int(row["global_step"]))
+                returns.append(float(row["return"]))
+        return steps, returns
+
+    def coverage(self) -> float:
+        """The share of a finished run that its score spans."""
+        with suppress(OSError, ValueError, LookupError):  # a script of the user's own may log no episodes
+            return self.window.coverage(self.episodes()[0])
+        return 0
 
 
 def last_step(episodes: Path) -> int:

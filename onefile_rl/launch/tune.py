@@ -30,7 +30,8 @@ from onefile_rl.launch.jobs import (
     last_lines,
     shell_command,
 )
-from onefile_rl.launch.trials import Pool, Run, Stopped, Task
+from onefile_rl.launch.trials import SUMMARY_WINDOW, Pool, Run, Stopped, Task
+from onefile_rl.window import read_window
 
 
 class Range(NamedTuple):
@@ -96,7 +97,8 @@ def parse_args() -> argparse.Namespace:
     add("--trials", type=int, default=40, help="settings to try, counting those already in --out; default: 40")
     add("--seeds", type=int, nargs="+", default=[1], help="every trial runs on each; default: 1")
     add("--envs", type=read_task, **many, metavar="ID=LOW:HIGH", help="tasks, with the returns that score 0 and 1")
-    add("--score", choices=["train", "eval"], default="train", help="the last 100 episodes, or the final evaluation")
+    add("--score", choices=["train", "eval"], default="train", help="the last episodes, or the final evaluation")
+    add("--window", type=read_window, default=SUMMARY_WINDOW, help="episodes, or 5%% of the steps; default: 100")
     add("--no-prune", dest="prune", action="store_false", help="let every trial finish")
     add("--reruns", type=int, default=3, help="fresh seeds for the best flags; default: 3")
     add("--gpus", nargs="+", metavar="ID", help="one run on each; list one twice for two runs on it")
@@ -111,6 +113,8 @@ def parse_args() -> argparse.Namespace:
     for name, least in {"trials": 1, "jobs": 1, "reruns": 0}.items():
         if vars(args)[name] is not None and vars(args)[name] < least:
             parser.error(f"--{name} must be {least} or more")
+    if args.score == "eval" and args.window != SUMMARY_WINDOW:
+        parser.error("--window is for training episodes: leave out either it or --score eval")
     taken = ["seed", "run-dir", *["env-id"] * bool(args.envs), *(name for name, _ in args.space)]
     for name in taken:
         if taken.count(name) > 1 or name in flag_names(args.command):

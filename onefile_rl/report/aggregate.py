@@ -18,12 +18,13 @@ Ranges = dict[str, tuple[float, float]]
 
 @dataclass
 class Comparison:
-    """All by the methods' labels."""
+    """Its results are by the methods' labels."""
 
     scores: dict[str, list[np.ndarray]]
     statistics: dict[str, dict[str, Estimate]]
     chances: dict[tuple[str, str], Estimate]  # that the first, which has the higher IQM, beats the second
     notes: dict[str, str]
+    ranges: Ranges  # of the tasks that are compared
     caption: str
 
 
@@ -41,7 +42,7 @@ def compare(methods: Methods, given: Ranges, metric: Metric, names: dict[str, st
     notes = {label: list_notes([groups[task] for task in ranges], metric, names) for label, groups in methods.items()}
     tasks = f"{len(ranges)} task{'s' * (len(ranges) > 1)}"
     caption = f"Across {tasks}; a run's score is {metric.describe()}; 95% stratified bootstrap intervals."
-    return Comparison(scores, statistics, chances, notes, " ".join([caption, *remarks]))
+    return Comparison(scores, statistics, chances, notes, ranges, " ".join([caption, *remarks]))
 
 
 def choose_ranges(methods: Methods, given: Ranges, names: dict[str, str]) -> tuple[Ranges, list[str]]:

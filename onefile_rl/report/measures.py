@@ -10,10 +10,11 @@ import pandas as pd
 
 from onefile_rl.report.checkpoints import count_episodes
 from onefile_rl.report.csv_files import COLUMNS, read_episodes
-from onefile_rl.report.curves import store_curve
+from onefile_rl.report.curves import first_fair_step, store_curve
 from onefile_rl.report.errors import InputError, ReadError
 from onefile_rl.report.event_files import list_tags, read_chart
 from onefile_rl.report.run_folders import Run
+from onefile_rl.window import Window
 
 # Each short name's title and TensorBoard tag. Those without a tag are read from the run's own files.
 NAMES = {
@@ -31,22 +32,22 @@ class Metric:
     tag: str
     is_evaluation: bool
     unit: str  # what one value stands for
-    window: int
+    window: Window
 
     def describe(self) -> str:
         title = self.title.removeprefix("evaluation ")
-        return (
-            f"the last {self.window} {self.unit}s' mean {title}"
-            if self.window > 1
-            else f"the latest {self.unit}'s {title}"
-        )
+        if self.window.share:
+            return f"the mean {self.title} in the last {100 * self.window.share:g}% of the steps"
+        if self.window.size > 1:
+            return f"the last {self.window.size} {self.unit}s' mean {title}"
+        return f"the latest {self.unit}'s {title}"
 
 
-def choose_metric(name: str, window: int | None = None) -> Metric:
+def choose_metric(name: str, window: Window | None = None) -> Metric:
     title, tag = NAMES.get(name, (name, name))
     is_evaluation = name == "eval" or tag.startswith("eval/")
     unit, default = ("evaluation", 1) if is_evaluation else ("point", 10) if tag else ("episode", 100)
-    return Metric(name, title, tag, is_evaluation, unit, window or default)
+    return Metric(name, title, tag, is_evaluation, unit, window or Window(default))
 
 
 def measure(runs: list[Run], metric: Metric, x: str, curves: Path | None) -> None:
@@ -67,28 +68,36 @@ def measure(runs: list[Run], metric: Metric, x: str, curves: Path | None) -> Non
 def measure_run(run: Run, metric: Metric, x: str, curve_path: Path | None) -> bool:
     """Returns whether the run has any value, finite or not. Its data is let go on return."""
     episodes = read_training(run)
+    curve_start = 0.0
     if len(episodes):
         run.seconds = float(episodes["seconds"].iloc[-1])
+    if len(episodes) and metric.name in ("return", "success"):
+        curve_start = first_fair_step(episodes, run.settings.get("num_envs", 1))
+    del episodes["length"]
+
     points = read_points(run, metric, episodes)
     has_values = len(points) > 0
     if not (is_finite := np.isfinite(points["value"])).all():
         points = points[is_finite]
-    if len(points):
-        run.score = float(points["value"].tail(metric.window).mean())
-    if len(points) and curve_path:
-        run.curve = store_curve(points[x].to_numpy(), points["value"], metric.window, curve_path)
-    return has_values
+    if not len(points):
+        return has_values
+    steps = points["global_step"].to_numpy()
+    run.score = float(points["value"].iloc[metric.window.start(steps) :].mean())
+    run.coverage = metric.window.coverage(steps)
+    if curve_path:
+        first = min(int(np.searchsorted(steps, curve_start)), len(steps) - 1)
+        run.curve = store_curve(points, x, metric.window, first, curve_path)
+    return True
 
 
 def read_training(run: Run) -> pd.DataFrame:
-    """The training episodes' global_step, seconds, and return as `value`."""
+    """The training episodes' global_step, length, seconds, and return as `value`."""
     path = run.folder / "episodes.csv"
     count = count_episodes(run.folder)  # first, as a live run adds rows before it saves
     episodes = read_episodes(path, run.is_finished) if path.exists() else pd.DataFrame(columns=COLUMNS, dtype=float)
     if len(episodes) < count:
         raise ReadError(f"{path} has {len(episodes):,} of the run's {count:,} episodes: restore it, or move the run")
-    del episodes["length"]
-    episodes.columns = pd.Index(["global_step", "value", "seconds"])  # in pandas 2, `rename` copies the data
+    episodes.columns = pd.Index(["global_step", "value", "length", "seconds"])  # in pandas 2, `rename` copies the data
     return episodes
 
 

@@ -23,6 +23,7 @@ class Run:
 
     # What `measure` keeps of the run's data. Each is None if the run has nothing to take it from.
     score: float | None = None
+    coverage: float | None = None  # the share of the run's steps that the score's window spans
     seconds: float | None = None  # of training
     curve: Curve | None = None
 

@@ -5,11 +5,11 @@ import io
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from onefile_rl.report.estimates import Estimate
 
-# A cell is text, a number, an Estimate, an interval as a tuple, or a list of numbers. NaN leaves it empty.
+# A cell is text, a number, an Estimate, a Score, an interval as a tuple, or a list of numbers. NaN leaves it empty.
 Table = list[dict[str, Any]]
 LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {sign: "{" + sign + "}" for sign in "[]*`"}
 LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -20,12 +20,24 @@ class Minutes(float):
     """Shown to one decimal."""
 
 
+class Score(NamedTuple):
+    """An estimate that is compared with the others in its row."""
+
+    estimate: Estimate
+    decimals: int
+    is_best: bool
+
+
 def number(x: float) -> str:
     return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
 
 
-def spell(cell: Any, escape: Callable[[str], str], digits: Callable[[str], str] = str) -> str:
+def spell(cell: Any, escape: Callable[[str], str], digits: Callable[[str], str] = str, bold: str = "**{}**") -> str:
     match cell:
+        case Score(estimate, decimals, is_best):
+            value, low, high = (digits(f"{x:z,.{decimals}f}") for x in estimate)
+            shown = bold.format(value) if is_best else value
+            return shown if math.isnan(estimate.low) else f"{shown} [{low}, {high}]"
         case str():
             return escape(" ".join(cell.splitlines()))
         case Minutes():
@@ -57,8 +69,11 @@ def as_latex(tables: list[Table], caption: str) -> str:
     def escape(text: str) -> str:
         return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(LATEX)))
 
+    def digits(text: str) -> str:
+        return text.replace("-", "$-$")
+
     def line(cells: list[Any]) -> str:
-        return " & ".join(spell(cell, escape, lambda x: x.replace("-", "$-$")) for cell in cells) + r" \\"
+        return " & ".join(spell(cell, escape, digits, r"\textbf{{{}}}") for cell in cells) + r" \\"
 
     lines = [r"% Needs \usepackage{booktabs}.", f"% {spell(caption, escape)}"]
     for table in tables:
@@ -66,7 +81,7 @@ def as_latex(tables: list[Table], caption: str) -> str:
         titles = [
             x for x, cell in table[0].items() if not isinstance(cell, list) and any(row[x] != "" for row in table)
         ]
-        columns = "".join("l" if isinstance(table[0][title], str) else "r" for title in titles)
+        columns = "".join("l" if all(isinstance(row[title], str) for row in table) else "r" for title in titles)
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(titles), r"\midrule"]
         lines += [*(line([row[title] for title in titles]) for row in table), r"\bottomrule", r"\end{tabular}", ""]
     return "\n".join(lines)
@@ -77,6 +92,8 @@ def as_csv(tables: list[Table], caption: str) -> str:
 
     def split(title: str, cell: Any) -> dict[str, Any]:
         match cell:
+            case Score():
+                return split(title, cell.estimate)
             case Estimate():
                 return dict(zip([title, f"{title} low", f"{title} high"], cell, strict=True))
             case tuple((low, high)):

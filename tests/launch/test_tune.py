@@ -20,6 +20,7 @@ from in_process import call
 
 from onefile_rl.launch.trials import Run, Task
 from onefile_rl.launch.tune import Range, main, read_task, space_axis
+from onefile_rl.window import Window
 
 OUT = Path("my runs?")
 TUNE = [sys.executable, ROOT / "tools/tune.py", "--out", OUT]
@@ -203,7 +204,7 @@ def test_the_score_may_be_the_evaluation_and_a_failed_rerun_is_reported():
 
 
 def test_a_score_on_the_way_is_that_of_the_last_100_episodes_before_the_mark():
-    run = Run(Namespace(command=["toy.py"], score="train"), Path(), {}, Task("A", 0, 10), 1)
+    run = Run(Namespace(command=["toy.py"], score="train", window=Window(100)), Path(), {}, Task("A", 0, 10), 1)
     assert run.score_after(1) is None
     run.folder.mkdir()
     (run.folder / "config.json").write_text('{"args": {"total_timesteps": 1000}}')
@@ -358,3 +359,16 @@ def test_a_study_that_fills_up_on_the_way(monkeypatch):
         assert tune("--trials 3", *flags, code=2).count("database or disk is full") == 1
     tune("--trials 3", *flags)
     assert [trial.state.name for trial in trials()] == ["COMPLETE"] * 3
+
+
+def test_a_window_that_is_a_share_of_the_steps_scores_the_end_alone():
+    toy("return (10 if step > 760 else 0) if x else 6")
+    flags = "--space x=0,1 --trials 6 --reruns 0 --jobs 1 --no-prune --no-check"
+    output = tune(flags, "--window 80 -- toy.py")
+    assert json.loads((OUT / "best.json").read_text()) == {"x": 0} and "Note:" not in output
+    assert "--window" in tune(flags, "--window 5% -- toy.py", code=2)
+
+    shutil.rmtree(OUT)
+    assert "best, with 10." in tune(flags, "--window 5% -- toy.py")
+    shutil.rmtree(OUT)
+    assert tune(flags, "-- toy.py").count("12% of a run") == 1

@@ -101,8 +101,8 @@ def test_a_study_from_folders_to_numbers():
     for part in "given: m.n:A/b-v0 -500 to -100.", "range seen, from the worst run to the best: C-v0 0 to 20.":
         assert part in text
     assert "Flat-v0 (every run scores 7, and no range was given); Own-v0 (no score for y)" in text
-    figure_text = Path("x.svg").read_text()
-    assert "seen," in figure_text and "Own-v0" in figure_text
+    caption = Path("x.caption.txt").read_text()
+    assert "seen," in caption and "Own-v0" in caption and "Own-v0" not in Path("x.svg").read_text()
 
     text = plot("runs --aggregate --normalize Flat-v0=0:7 A/b-v0=-1:1 --label Flat-v0=Level")
     assert "Across 3 tasks" in text and "Level 0 to 7, m.n:A/b-v0 -1 to 1" in text
@@ -115,7 +115,7 @@ def test_one_seed_gives_no_interval():
     assert rows[2:] == [["x", "3", "0.750", "0.750", "0.250", "1 to 2 seeds a task; one seed, so no interval (A-v0)"]]
 
 
-@pytest.mark.parametrize("flags", ["", "--aggregate"])
+@pytest.mark.parametrize("flags", ["", "--width 3.25", "--aggregate", "--aggregate --panel improvement"])
 def test_figures_fit_a_page_with_all_their_text(monkeypatch, flags):
     long = "my_ppo with a long name, learning-rate=0.00031234, gamma=0.98"
     study(

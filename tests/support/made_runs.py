@@ -49,7 +49,7 @@ def curves(flags=""):
             stored[run.folder.name] = np.transpose(run.curve.load()).tolist()
         return Figure((1, 1))
 
-    with mock.patch("onefile_rl.report.plot.draw_curves", keep):
+    with mock.patch("onefile_rl.report.reports.draw_curves", keep):
         plot("runs --out curves.png", flags)
     return stored
 
