@@ -66,6 +66,7 @@ class Args:
     ent_coef: Amount = 0.001  # weight of the entropy bonus
     vf_coef: Amount = 0.5  # weight of the value loss; 0 leaves the critic untrained
     max_grad_norm: Amount = 0.5  # clip the gradient to this norm; 0 turns clipping off
+    clip_apart: bool = False  # clip the critic's layers on their own, so that a large policy gradient cannot slow them
 
     # -- Network
     encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
@@ -75,7 +76,9 @@ class Args:
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
+    value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
     init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
+    linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
 
     # -- Observations and rewards
@@ -181,7 +184,7 @@ class Agent(nn.Module):
         self.actor = make_mlp(widths, args)
         self.critic = make_mlp([inputs + self.critic_encoder.size, *hidden], args)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
+        self.value_layer = init(nn.Linear(widths[-1], 1), gain=args.value_gain)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
     def values(self, features: Tensor, obs: Data) -> Data:
@@ -295,13 +298,17 @@ class GaussianHead(nn.Module):
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
         self.size, self.momentum = actions.dims, args.action_momentum
-        self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
+        self.is_linear = args.linear_std
+        if self.is_linear:
+            self.linear_std = nn.Parameter(torch.full((actions.dims,), math.exp(args.init_log_std)))
+        else:
+            self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         if self.momentum:
             last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
             outputs = outputs + self.momentum * last_action
-        return Gaussian(outputs, self.log_std)
+        return Gaussian(outputs, self.linear_std.abs().log() if self.is_linear else self.log_std)
 
 
 class Gaussian(NamedTuple):
@@ -527,6 +534,16 @@ def a2c_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
     return loss, charted
 
 
+def clip_gradients(agent: Agent, parameters: list[Tensor], args: Args) -> Tensor:
+    """Returns their norm before clipping; with --clip-apart, that of all but the critic's layers."""
+    limit = args.max_grad_norm or math.inf
+    if args.clip_apart:
+        critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
+        clip_grad_norm(critic, limit)
+        parameters = [p for p in parameters if p not in set(critic)]
+    return clip_grad_norm(parameters, limit)
+
+
 def gradient_step(
     loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
 ) -> Data:
@@ -536,7 +553,7 @@ def gradient_step(
     optimizer.zero_grad()
     (weights * loss).sum().backward()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    grad_norm = clip_grad_norm(parameters, args.max_grad_norm or math.inf)
+    grad_norm = clip_gradients(agent, parameters, args)
     optimizer.step()
     return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
 
@@ -882,7 +899,7 @@ def default_args(args: Any) -> Args:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     flags: Data = PRESETS[preset] | {"preset": preset}
     if source := share_checkpoint(args.init_from):  # its weights need the network that they had
-        network = {"hidden_size", "mlp_layers", "activation", "layer_norm", "action_momentum", "old_spaces"}
+        network = "hidden_size mlp_layers activation layer_norm linear_std action_momentum old_spaces".split()
         flags |= {name: value for name, value in vars(stored_args(source)).items() if name in network}
     if args.hidden_size:  # a flag that is given wins, even over another of the preset's
         flags.pop("mlp_layers", None)
@@ -2017,7 +2034,8 @@ class Checkpoint:
         for change in task_changes(self.agent, stored):
             say(f"Note: {change}.")
         if "init_log_std" in GIVEN:
-            stored["agent"] |= {key: x for key, x in self.agent.state_dict().items() if key.endswith("log_std")}
+            ours = self.agent.state_dict()
+            stored["agent"] |= {key: ours[key] for key in ours if key.endswith(("log_std", "linear_std"))}
         load_weights(self.agent, stored, self.args.init_from)
         for module in self.agent.modules():
             if type(module) is Statistics:  # a reward's; the weights depend on a Normalizer's

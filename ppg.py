@@ -72,6 +72,7 @@ class Args:
     ent_coef: Amount = 0.005  # weight of the entropy bonus
     vf_coef: Amount = 1.0  # weight of the value loss in the policy phase
     max_grad_norm: Amount = 0.0  # clip the gradient to this norm; 0 turns clipping off
+    clip_apart: bool = False  # clip the critic's layers on their own, so that a large policy gradient cannot slow them
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
     final_gamma: Fraction | None = None  # move --gamma linearly to this over the run; None keeps it fixed
     adaptive_kl: Amount | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
@@ -93,7 +94,9 @@ class Args:
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
+    value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
     init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
+    linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
 
     # -- Observations and rewards
@@ -217,11 +220,11 @@ class Agent(nn.Module):
         self.value_encoder = Encoder(observation_space, args) if is_doubled else None
         self.value_memory = Memory(self.memory.cell.input_size, args.lstm_size) if is_doubled and self.memory else None
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
+        self.value_layer = init(nn.Linear(widths[-1], 1), gain=args.value_gain)
         self.aux_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
         self.reward_scaler = RewardScaler(min(args.gamma, 0.99))  # OpenAI's PPG scales with 0.99, whatever --gamma is
         if args.init == "ppg":
-            init_ppg(self)
+            init_ppg(self, args.value_gain)
 
     def values(self, features: Data, obs: Data) -> Data:
         """The critic's outputs by name, from the features that `forward` gives. The rollout records each."""
@@ -256,9 +259,10 @@ class Agent(nn.Module):
 
 
 @torch.no_grad()
-def init_ppg(agent: Agent) -> None:
+def init_ppg(agent: Agent, value_gain: float) -> None:
     """Draw the weights again, uniformly as PyTorch does, and give each unit's incoming weights a set length."""
-    lengths: dict[nn.Module, float] = dict.fromkeys([agent.policy_layer, agent.value_layer, agent.aux_layer], 0.1)
+    lengths: dict[nn.Module, float] = {agent.policy_layer: 0.1, agent.aux_layer: 0.1}
+    lengths[agent.value_layer] = 0.1 * value_gain
     for module in agent.modules():
         if isinstance(module, Residual):
             lengths[module.first] = lengths[module.second] = 6**-0.25
@@ -367,13 +371,17 @@ class GaussianHead(nn.Module):
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
         self.size, self.momentum = actions.dims, args.action_momentum
-        self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
+        self.is_linear = args.linear_std
+        if self.is_linear:
+            self.linear_std = nn.Parameter(torch.full((actions.dims,), math.exp(args.init_log_std)))
+        else:
+            self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         if self.momentum:
             last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
             outputs = outputs + self.momentum * last_action
-        return Gaussian(outputs, self.log_std)
+        return Gaussian(outputs, self.linear_std.abs().log() if self.is_linear else self.log_std)
 
 
 class Gaussian(NamedTuple):
@@ -634,6 +642,16 @@ def ppo_loss(agent: Agent, batch: Data, args: Args, trained: str = "both") -> tu
     return loss, charted
 
 
+def clip_gradients(agent: Agent, parameters: list[Tensor], args: Args) -> Tensor:
+    """Returns their norm before clipping; with --clip-apart, that of all but the critic's layers."""
+    limit = args.max_grad_norm or math.inf
+    if args.clip_apart:
+        critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
+        clip_grad_norm(critic, limit)
+        parameters = [p for p in parameters if p not in set(critic)]
+    return clip_grad_norm(parameters, limit)
+
+
 def gradient_step(
     loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
 ) -> Data:
@@ -643,7 +661,7 @@ def gradient_step(
     optimizer.zero_grad()
     (weights * loss).sum().backward()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    grad_norm = clip_grad_norm(parameters, args.max_grad_norm or math.inf)
+    grad_norm = clip_gradients(agent, parameters, args)
     optimizer.step()
     return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
 
@@ -728,7 +746,7 @@ def aux_gradient_step(
         piece = to_device(select(batch, axis, indices), agent)
         history.append(compiled(backpropagate)(loss_function, agent, piece, args))
     if args.max_grad_norm:
-        clip_grad_norm(agent.parameters(), args.max_grad_norm)
+        clip_gradients(agent, list(agent.parameters()), args)
     optimizer.step()
     return history
 
@@ -761,13 +779,13 @@ def with_scheduled_gamma(args: Args, remaining: float) -> Args:
     return replace(args, gamma=remaining * args.gamma + (1 - remaining) * args.final_gamma)
 
 
-def adapt_rate(rate: float, kl: float, target: float) -> float:
-    """The next learning rate under --adaptive-kl, by rsl_rl's factors and bounds."""
-    if kl > 2 * target:
-        return min(rate, max(rate / 1.5, 1e-5))
-    if kl < target / 2:
-        return max(rate, min(rate * 1.5, 1e-2))
-    return rate
+def adapt_rate(rate: Tensor | float, kl: Tensor | float, target: float) -> Tensor:
+    """The next learning rate under --adaptive-kl, by rsl_rl's rule. With tensors, it need not wait for a GPU."""
+    kl = torch.as_tensor(kl)
+    rate = torch.as_tensor(rate, device=kl.device)
+    lower = torch.min(rate, (rate / 1.5).clamp(min=1e-5))
+    higher = torch.max(rate, (rate * 1.5).clamp(max=1e-2))
+    return torch.where(kl > 2 * target, lower, torch.where(kl < target / 2, higher, rate))
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
@@ -814,7 +832,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
                 buffer.clear()
 
             if args.adaptive_kl and "losses/approx_kl" in losses:
-                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl)
+                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl).item()
             metrics |= losses | value_metrics(batch)
             run.warn(diagnose(agent, metrics, args))
             run.record(rollout, metrics)
@@ -1111,7 +1129,7 @@ def default_args(args: Any) -> Args:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     flags: Data = PRESETS[preset] | {"preset": preset}
     if source := share_checkpoint(args.init_from):  # its weights need the network that they had
-        network = {"hidden_size", "mlp_layers", "activation", "layer_norm", "action_momentum", "old_spaces"}
+        network = "hidden_size mlp_layers activation layer_norm linear_std action_momentum old_spaces".split()
         flags |= {name: value for name, value in vars(stored_args(source)).items() if name in network}
     if args.hidden_size:  # a flag that is given wins, even over another of the preset's
         flags.pop("mlp_layers", None)
@@ -2246,7 +2264,8 @@ class Checkpoint:
         for change in task_changes(self.agent, stored):
             say(f"Note: {change}.")
         if "init_log_std" in GIVEN:
-            stored["agent"] |= {key: x for key, x in self.agent.state_dict().items() if key.endswith("log_std")}
+            ours = self.agent.state_dict()
+            stored["agent"] |= {key: ours[key] for key in ours if key.endswith(("log_std", "linear_std"))}
         load_weights(self.agent, stored, self.args.init_from)
         for module in self.agent.modules():
             if type(module) is Statistics:  # a reward's; the weights depend on a Normalizer's

@@ -69,9 +69,11 @@ class Args:
     ent_coef: Amount = 0.01  # weight of the entropy bonus
     vf_coef: Amount = 0.5  # weight of the value loss; 0 leaves the critic untrained
     max_grad_norm: Amount = 0.5  # clip the gradient to this norm; 0 turns clipping off
+    clip_apart: bool = False  # clip the critic's layers on their own, so that a large policy gradient cannot slow them
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
     final_gamma: Fraction | None = None  # move --gamma linearly to this over the run; None keeps it fixed
     adaptive_kl: Amount | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
+    adapt_each_step: bool = False  # steer it after each gradient step, and not only after each update
 
     # -- Network
     encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
@@ -81,7 +83,9 @@ class Args:
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
+    value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
     init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
+    linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
 
     # -- Observations and rewards
@@ -143,8 +147,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "robot": dict(
         total_timesteps=150_000_000, num_envs=4096, num_steps=24, learning_rate=1e-3, gamma=0.99, gae_lambda=0.95,
-        num_minibatches=4, update_epochs=5, adaptive_kl=0.01, clip_vloss=True, ent_coef=0.01, vf_coef=1.0,
-        max_grad_norm=1.0, mlp_layers=(512, 256, 128), activation="elu", init_log_std=0.0,
+        num_minibatches=4, update_epochs=5, adaptive_kl=0.01, adapt_each_step=True,
+        clip_vloss=True, ent_coef=0.01, vf_coef=2.0, max_grad_norm=1.0, clip_apart=True,
+        mlp_layers=(512, 256, 128), activation="elu", value_gain=0.0, init_log_std=0.0, linear_std=True,
     ),
     "game": dict(  # with tanh layers and a long horizon, agents that bootstrap at a short time limit go astray
         total_timesteps=1_000_000, learning_rate=1e-3, gamma=0.97, gae_lambda=0.8,
@@ -197,7 +202,7 @@ class Agent(nn.Module):
         self.actor = make_mlp(widths, args)
         self.critic = make_mlp([inputs + self.critic_encoder.size, *hidden], args)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
+        self.value_layer = init(nn.Linear(widths[-1], 1), gain=args.value_gain)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
     def values(self, features: Tensor, obs: Data) -> Data:
@@ -311,13 +316,17 @@ class GaussianHead(nn.Module):
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
         self.size, self.momentum = actions.dims, args.action_momentum
-        self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
+        self.is_linear = args.linear_std
+        if self.is_linear:
+            self.linear_std = nn.Parameter(torch.full((actions.dims,), math.exp(args.init_log_std)))
+        else:
+            self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         if self.momentum:
             last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
             outputs = outputs + self.momentum * last_action
-        return Gaussian(outputs, self.log_std)
+        return Gaussian(outputs, self.linear_std.abs().log() if self.is_linear else self.log_std)
 
 
 class Gaussian(NamedTuple):
@@ -564,6 +573,16 @@ def ppo_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
     return loss, charted
 
 
+def clip_gradients(agent: Agent, parameters: list[Tensor], args: Args) -> Tensor:
+    """Returns their norm before clipping; with --clip-apart, that of all but the critic's layers."""
+    limit = args.max_grad_norm or math.inf
+    if args.clip_apart:
+        critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
+        clip_grad_norm(critic, limit)
+        parameters = [p for p in parameters if p not in set(critic)]
+    return clip_grad_norm(parameters, limit)
+
+
 def gradient_step(
     loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
 ) -> Data:
@@ -573,7 +592,7 @@ def gradient_step(
     optimizer.zero_grad()
     (weights * loss).sum().backward()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    grad_norm = clip_grad_norm(parameters, args.max_grad_norm or math.inf)
+    grad_norm = clip_gradients(agent, parameters, args)
     optimizer.step()
     return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
 
@@ -583,16 +602,22 @@ def update(
 ) -> tuple[Data, dict[str, float]]:
     """Train on one rollout. Returns the first epoch's batch, and the losses averaged over the gradient steps."""
     batch = first_batch = make_batch(rollout, rewards, args)
-    history = []
+    settings = optimizer.param_groups[0]
+    history: list[Data] = []
     for index in range(args.update_epochs):
         if args.recompute_adv and index > 0:  # a better critic each epoch carries credit to earlier steps
             batch = make_batch(with_values(agent, rollout), rewards, args)
-        epoch = []
+        epoch: list[Data] = []
         for minibatch in minibatches(batch, args):
             check_signals()
             if args.norm_adv:
                 minibatch["advantage"] = standardize(minibatch["advantage"], minibatch["valid"])
-            epoch.append(compiled(gradient_step)(ppo_loss, agent, optimizer, minibatch, args))
+            charted = compiled(gradient_step)(ppo_loss, agent, optimizer, minibatch, args)
+            is_first = not (history or epoch)  # its KL is 0, whatever the rate
+            if args.adaptive_kl and args.adapt_each_step and not is_first:
+                kl = (charted["weight"] * charted["approx_kl"]).sum()
+                settings["lr"] = adapt_rate(settings["lr"], kl, args.adaptive_kl)
+            epoch.append(charted)
         history += epoch
         if args.target_kl is not None and mean_losses(epoch).get("losses/approx_kl", 0) > args.target_kl:
             break
@@ -606,13 +631,13 @@ def with_scheduled_gamma(args: Args, remaining: float) -> Args:
     return replace(args, gamma=remaining * args.gamma + (1 - remaining) * args.final_gamma)
 
 
-def adapt_rate(rate: float, kl: float, target: float) -> float:
-    """The next learning rate under --adaptive-kl, by rsl_rl's factors and bounds."""
-    if kl > 2 * target:
-        return min(rate, max(rate / 1.5, 1e-5))
-    if kl < target / 2:
-        return max(rate, min(rate * 1.5, 1e-2))
-    return rate
+def adapt_rate(rate: Tensor | float, kl: Tensor | float, target: float) -> Tensor:
+    """The next learning rate under --adaptive-kl, by rsl_rl's rule. With tensors, it need not wait for a GPU."""
+    kl = torch.as_tensor(kl)
+    rate = torch.as_tensor(rate, device=kl.device)
+    lower = torch.min(rate, (rate / 1.5).clamp(min=1e-5))
+    higher = torch.max(rate, (rate * 1.5).clamp(max=1e-2))
+    return torch.where(kl > 2 * target, lower, torch.where(kl < target / 2, higher, rate))
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
@@ -645,8 +670,8 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
                 batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining))
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
 
-            if args.adaptive_kl and "losses/approx_kl" in losses:
-                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl)
+            if args.adaptive_kl and not args.adapt_each_step and "losses/approx_kl" in losses:
+                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl).item()
             metrics |= losses | value_metrics(batch)
             run.warn(diagnose(agent, metrics, args))
             run.record(rollout, metrics)
@@ -943,7 +968,7 @@ def default_args(args: Any) -> Args:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     flags: Data = PRESETS[preset] | {"preset": preset}
     if source := share_checkpoint(args.init_from):  # its weights need the network that they had
-        network = {"hidden_size", "mlp_layers", "activation", "layer_norm", "action_momentum", "old_spaces"}
+        network = "hidden_size mlp_layers activation layer_norm linear_std action_momentum old_spaces".split()
         flags |= {name: value for name, value in vars(stored_args(source)).items() if name in network}
     if args.hidden_size:  # a flag that is given wins, even over another of the preset's
         flags.pop("mlp_layers", None)
@@ -2078,7 +2103,8 @@ class Checkpoint:
         for change in task_changes(self.agent, stored):
             say(f"Note: {change}.")
         if "init_log_std" in GIVEN:
-            stored["agent"] |= {key: x for key, x in self.agent.state_dict().items() if key.endswith("log_std")}
+            ours = self.agent.state_dict()
+            stored["agent"] |= {key: ours[key] for key in ours if key.endswith(("log_std", "linear_std"))}
         load_weights(self.agent, stored, self.args.init_from)
         for module in self.agent.modules():
             if type(module) is Statistics:  # a reward's; the weights depend on a Normalizer's

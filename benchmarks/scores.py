@@ -21,6 +21,8 @@ FRESH, FRESH_FOR_A2C = "--seeds 4 5 6", "--seeds 14 15 16 17 18"  # they took no
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
 WALKERS = "env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5"
 MUJOCO = f"{WALKERS},Ant-v5,Humanoid-v5,Swimmer-v5"
+UNSEEN = "FingerSpin-v1 ReacherHard-v1 BallInCupCatch-v1 FishUpright-v1 WalkerWalk-v1 QuadrupedWalk-v1".split()
+HELD_OUT = f"{THREE} --grid env-id={','.join(UNSEEN)}"  # tune no preset on these tasks, nor on their relatives
 FIRST_PRESET = "--gamma 0.993 --gae-lambda 0.97 --ent-coef 0 --hidden-size 64 --activation tanh"
 FIRST_PRESET += " --no-layer-norm --no-recompute-adv --no-stagger"
 ABLATIONS = {
@@ -60,6 +62,10 @@ TABLES = {
         "preset": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --stagger",
         "0.1.0": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --exp-name 0.1.0 {FIRST_PRESET}",
     },
+    "held-out": {
+        "preset": f"{HELD_OUT} -- ppo.py --vectorization envpool --total-timesteps 3e5",
+        "sb3": f"{HELD_OUT} -- benchmarks/sb3_defaults.py --total-timesteps 3e5",
+    },
     "ablation": {
         name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --stagger --exp-name {name} {flags}"
         for name, flags in ABLATIONS.items()
@@ -93,6 +99,7 @@ TABLES = {
 # The tables that also compare across tasks, and the returns that count as 0 and 1 there.
 WALKER_RANGES = "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000"
 RANGES = {"ablation": WALKER_RANGES, "mujoco": f"{WALKER_RANGES} Ant-v5=0:5000 Humanoid-v5=0:5000 Swimmer-v5=0:350"}
+RANGES["held-out"] = " ".join(f"{task}=0:1000" for task in UNSEEN)
 
 
 def python(command: str) -> None:
@@ -118,6 +125,7 @@ def report(name: str, stem: str, options: str = "") -> None:
     command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{stem}.png {options}"
     table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
     (ROOT / f"benchmarks/results/{stem}.md").write_text(f"{table}\n![The figure]({stem}.png)\n")
+    (ROOT / f"benchmarks/results/{stem}.caption.txt").unlink()  # the table has it too
     print(table)
 
 

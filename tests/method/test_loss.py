@@ -121,6 +121,21 @@ def test_gradient_clipping(script, limit, expected):
     assert weight.tolist() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("is_apart", "actor_step", "critic_step"), [(False, 12 / 13, 5 / 13), (True, 1, 1)])
+def test_the_critic_may_be_clipped_apart(script, is_apart, actor_step, critic_step):
+    def loss(agent, batch, args):
+        return 12 * agent.policy_layer.bias[0] + 5 * agent.value_layer.bias[0], {}
+
+    agent = Setup(script).agent
+    biases = agent.policy_layer.bias, agent.value_layer.bias
+    before = [bias[0].item() for bias in biases]
+    batch = dict(valid=torch.tensor([True]), weight=torch.tensor([1.0]))
+    args = script.module.Args(max_grad_norm=1, clip_apart=is_apart)
+    script.module.gradient_step(loss, agent, torch.optim.SGD(agent.parameters(), 1), batch, args)
+    steps = [old - bias[0].item() for old, bias in zip(before, biases, strict=True)]
+    assert steps == pytest.approx([actor_step, critic_step], rel=1e-5)
+
+
 def test_the_rate_follows_the_step(script):
     run = script.train(script.small(), "--learning-rate 0.01 --total-timesteps 300")
     steps, rates = run.chart("charts/learning_rate").T

@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -66,8 +67,10 @@ def train(script, folder, flags, callback=None):
 
 
 def train_both(name, *flags, callback=None):
-    """Today's run and the release's."""
-    new = train(importlib.import_module(name), "new", flags, callback)
+    """Today's run and the release's, both with the release's presets."""
+    today = importlib.import_module(name)
+    with mock.patch.dict(today.PRESETS, released_module(name).PRESETS):
+        new = train(today, "new", flags, callback)
     old = train(released_module(name), "old", flags, callback)
     return new, old
 
