@@ -127,3 +127,28 @@ def test_from_a_recipe_to_an_exported_policy():
     run = Script(train[1]).train("--kl-goal 9 --total-timesteps 2000 --log-interval 0", folder=train[-1])
     assert run.chart("charts/kl_coef")[:2, 1].tolist() == [0.5, 0.25]
     assert Job(ROOT / "tools/export.py", export[1:]).wait() == 0 and Path(export[-1]).exists()
+
+
+@pytest.mark.slow
+def test_the_walk_through():
+    train, longer, evaluate, plot, copy, check, sweep, compare, torchrun = commands("docs/start.md")
+    flag, clip = re.findall(r"```python\n(.*?)```", (ROOT / "docs/start.md").read_text(), re.DOTALL)
+    for name in "ppo.py", "ppo_multigpu.py", "tools":
+        Path(name).symlink_to(ROOT / name)
+    script = Script(ROOT / "ppo.py")
+    script.run(shlex.join(train[2:]), "--total-timesteps 9000 --eval-episodes 0")
+    script.run(shlex.join(longer[2:]), "--total-timesteps 10000")
+    assert "over 100 episodes" in script.run(shlex.join(evaluate[2:]), "--eval-max-steps 5").output
+    assert Job(ROOT / plot[1], plot[2:]).wait() == 0 and Path(plot[-1]).exists()
+
+    subprocess.run(copy, check=True)
+    source = re.sub(r"(?m)^    clip_coef: .*\n", rf"\g<0>    {flag}", Path("my_ppo.py").read_text())
+    Path("my_ppo.py").write_text(re.sub(r"clipped_ratio = .*\n", clip, source))
+    assert Job(ROOT / "tools/check.py", [*check[1:], "--only discrete_action"]).wait() == 0
+    sweep[sweep.index("--grid") - 2 : sweep.index("--grid")] = []  # one seed
+    subprocess.run([sys.executable, *sweep[1:], *"--num-envs 1 --total-timesteps 600".split()], check=True)
+    table = subprocess.check_output([sys.executable, *compare[1:]], text=True)
+    assert "| clip-high=0.2 | 1 |" in table and "| clip-high=0.4 | 1 |" in table
+
+    job = Job(ROOT / "tests/support/torchrun.py", ["--local-addr 127.0.0.1", *torchrun[1:], SMALL])
+    assert job.wait() == 0 and Folder("runs/two").json("config")["args"]["num_envs"] == 16, job.output
