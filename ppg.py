@@ -779,13 +779,13 @@ def with_scheduled_gamma(args: Args, remaining: float) -> Args:
     return replace(args, gamma=remaining * args.gamma + (1 - remaining) * args.final_gamma)
 
 
-def adapt_rate(rate: Tensor | float, kl: Tensor | float, target: float) -> Tensor:
-    """The next learning rate under --adaptive-kl, by rsl_rl's rule. With tensors, it need not wait for a GPU."""
-    kl = torch.as_tensor(kl)
-    rate = torch.as_tensor(rate, device=kl.device)
-    lower = torch.min(rate, (rate / 1.5).clamp(min=1e-5))
-    higher = torch.max(rate, (rate * 1.5).clamp(max=1e-2))
-    return torch.where(kl > 2 * target, lower, torch.where(kl < target / 2, higher, rate))
+def adapt_rate(rate: float, kl: float, target: float) -> float:
+    """The next learning rate under --adaptive-kl, by rsl_rl's factors and bounds."""
+    if kl > 2 * target:
+        return min(rate, max(rate / 1.5, 1e-5))
+    if kl < target / 2:
+        return max(rate, min(rate * 1.5, 1e-2))
+    return rate
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
@@ -832,7 +832,7 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
                 buffer.clear()
 
             if args.adaptive_kl and "losses/approx_kl" in losses:
-                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl).item()
+                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl)
             metrics |= losses | value_metrics(batch)
             run.warn(diagnose(agent, metrics, args))
             run.record(rollout, metrics)

@@ -73,7 +73,6 @@ class Args:
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
     final_gamma: Fraction | None = None  # move --gamma linearly to this over the run; None keeps it fixed
     adaptive_kl: Amount | None = None  # steer the learning rate to hold an update's mean KL near this; no annealing
-    adapt_each_step: bool = False  # steer it after each gradient step, and not only after each update
 
     # -- Network
     encoder: Literal["auto", "mlp", "small", "nature", "impala"] = "auto"  # for images; auto: by size
@@ -147,7 +146,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "robot": dict(
         total_timesteps=150_000_000, num_envs=4096, num_steps=24, learning_rate=1e-3, gamma=0.99, gae_lambda=0.95,
-        num_minibatches=4, update_epochs=5, adaptive_kl=0.01, adapt_each_step=True,
+        num_minibatches=4, update_epochs=5, adaptive_kl=0.01, target_kl=0.02,
         clip_vloss=True, ent_coef=0.01, vf_coef=2.0, max_grad_norm=1.0, clip_apart=True,
         mlp_layers=(512, 256, 128), activation="elu", value_gain=0.0, init_log_std=0.0, linear_std=True,
     ),
@@ -602,7 +601,6 @@ def update(
 ) -> tuple[Data, dict[str, float]]:
     """Train on one rollout. Returns the first epoch's batch, and the losses averaged over the gradient steps."""
     batch = first_batch = make_batch(rollout, rewards, args)
-    settings = optimizer.param_groups[0]
     history: list[Data] = []
     for index in range(args.update_epochs):
         if args.recompute_adv and index > 0:  # a better critic each epoch carries credit to earlier steps
@@ -612,12 +610,7 @@ def update(
             check_signals()
             if args.norm_adv:
                 minibatch["advantage"] = standardize(minibatch["advantage"], minibatch["valid"])
-            charted = compiled(gradient_step)(ppo_loss, agent, optimizer, minibatch, args)
-            is_first = not (history or epoch)  # its KL is 0, whatever the rate
-            if args.adaptive_kl and args.adapt_each_step and not is_first:
-                kl = (charted["weight"] * charted["approx_kl"]).sum()
-                settings["lr"] = adapt_rate(settings["lr"], kl, args.adaptive_kl)
-            epoch.append(charted)
+            epoch.append(compiled(gradient_step)(ppo_loss, agent, optimizer, minibatch, args))
         history += epoch
         if args.target_kl is not None and mean_losses(epoch).get("losses/approx_kl", 0) > args.target_kl:
             break
@@ -631,13 +624,13 @@ def with_scheduled_gamma(args: Args, remaining: float) -> Args:
     return replace(args, gamma=remaining * args.gamma + (1 - remaining) * args.final_gamma)
 
 
-def adapt_rate(rate: Tensor | float, kl: Tensor | float, target: float) -> Tensor:
-    """The next learning rate under --adaptive-kl, by rsl_rl's rule. With tensors, it need not wait for a GPU."""
-    kl = torch.as_tensor(kl)
-    rate = torch.as_tensor(rate, device=kl.device)
-    lower = torch.min(rate, (rate / 1.5).clamp(min=1e-5))
-    higher = torch.max(rate, (rate * 1.5).clamp(max=1e-2))
-    return torch.where(kl > 2 * target, lower, torch.where(kl < target / 2, higher, rate))
+def adapt_rate(rate: float, kl: float, target: float) -> float:
+    """The next learning rate under --adaptive-kl, by rsl_rl's factors and bounds."""
+    if kl > 2 * target:
+        return min(rate, max(rate / 1.5, 1e-5))
+    if kl < target / 2:
+        return max(rate, min(rate * 1.5, 1e-2))
+    return rate
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
@@ -670,8 +663,8 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
                 batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining))
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
 
-            if args.adaptive_kl and not args.adapt_each_step and "losses/approx_kl" in losses:
-                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl).item()
+            if args.adaptive_kl and "losses/approx_kl" in losses:
+                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl)
             metrics |= losses | value_metrics(batch)
             run.warn(diagnose(agent, metrics, args))
             run.record(rollout, metrics)

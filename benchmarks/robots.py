@@ -79,7 +79,7 @@ def spell(numbers: list[float], style: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", default=["Mjlab-Cartpole-Swingup", "Mjlab-Cartpole-Balance"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[81, 82, 83, 84, 85])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[91, 92, 93, 94, 95])
     parser.add_argument("--steps", type=int, default=1_024_000, help="default: 1,024,000, or four episodes each")
     args = parser.parse_args()
     for task in args.tasks:

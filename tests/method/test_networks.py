@@ -108,29 +108,6 @@ def test_the_adaptive_rate_has_bounds(script, target, rate, last):
     assert run.chart("charts/learning_rate")[-1, 1] == pytest.approx(last)
 
 
-@pytest.mark.scripts("ppo", "ppo_multigpu")
-def test_the_rate_may_follow_each_gradient_step(script, monkeypatch):
-    module = script.module
-    real_step = module.gradient_step
-    rates, kls = [], []
-
-    def spy(loss, agent, optimizer, *others):
-        rates.append(float(optimizer.param_groups[0]["lr"]))
-        charted = real_step(loss, agent, optimizer, *others)
-        kls.append(float((charted["weight"] * charted["approx_kl"]).sum()))
-        return charted
-
-    monkeypatch.setattr(module, "gradient_step", spy)
-    flags = "--adaptive-kl 1e-4 --adapt-each-step --num-envs 4 --num-steps 16 --update-epochs 2 --num-minibatches 3"
-    args = module.parse_args(f"{flags} --total-timesteps 2000 --eval-episodes 0 --run-dir run --no-cuda".split())
-    module.train(args, lambda step, metrics: step > 1000)
-    module.train(args)
-    factors = np.select([np.array(kls) > 2e-4, np.array(kls) < 5e-5], [1 / 1.5, 1.5], 1)
-    factors[::6] = 1  # the first step of an update has moved nothing yet
-    assert rates[1:] == pytest.approx((rates * factors).clip(1e-5, 1e-2)[:-1], rel=1e-5)
-    assert len(set(factors)) == 3
-
-
 def test_a_critic_that_starts_at_zero_still_learns(script):
     flags = "--value-gain 0 --no-norm-obs --no-norm-reward", "--init ppg" * (script.name == "ppg")
     values = script.train(script.small(), *flags, "--total-timesteps 3000").chart("rollout/value_mean")[:, 1]

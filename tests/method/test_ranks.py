@@ -220,16 +220,15 @@ def test_small_networks_leave_the_other_cores_alone():
     assert "1 thread(s)" in Script(SCRIPT).run(SMALL).output
 
 
-@pytest.mark.parametrize("when", ["--adapt-each-step", "--no-adapt-each-step"])
-def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate(when):
+def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate():
     Path("spy.py").write_text(
         "import ppo_multigpu as script\n"
         "real, file = script.adapt_rate, open(f'rates-{script.ranks.rank}', 'a', 1)\n"
-        "script.adapt_rate = lambda *x: print(float(rate := real(*x)), file=file) or rate\n"
+        "script.adapt_rate = lambda *x: print(rate := real(*x), file=file) or rate\n"
         "script.main()"
     )
     flags = "--env-id simulators:Scripted-v0 --preset robot --hidden-size 8 --adaptive-kl 1e-4 --log-info terms/t"
-    flags = SMALL, flags, when, "--eval-episodes 1", {"once": True, "diary": "diary", "limit": 4}
+    flags = SMALL, flags, "--eval-episodes 1", {"once": True, "diary": "diary", "limit": 4}
     for steps in 160, 320:
         run = succeed(torchrun(2, *flags, f"--total-timesteps {steps}", script=Path("spy.py")))
     made = [each for each in diary() if "drawn" in each]
@@ -238,10 +237,7 @@ def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate(when):
     assert len(seeds[1]) == 2 and not seeds[0] & seeds[1]
     rates = np.loadtxt("rates-0")
     assert (rates == np.loadtxt("rates-1")).all() and len(set(rates)) > 1
-    charted = run.chart("charts/learning_rate")[:, 1]
-    each_update = len(rates) // len(charted)
-    assert (each_update > 1) == (when == "--adapt-each-step")
-    assert charted[1:] == pytest.approx(rates[each_update - 1 : -1 : each_update])
+    assert run.chart("charts/learning_rate")[1:, 1] == pytest.approx(rates[:-1])
     assert len(run.episodes()) == 80 and set(run.chart("info/terms/t")[:, 1]) == {2.5}
 
 
