@@ -91,12 +91,13 @@ class Args:
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
     value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
-    init_log_std: Annotated[float, Range(-20, 20)] = -1.0  # initial noise for Box actions, which span -1 to 1
+    init_log_std: Annotated[float, Range(-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
     linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
 
     # -- Observations and rewards
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
+    damp_rare: bool = False  # keep that from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_reward: bool = False  # learn from the sign of the reward
     episodic_life: bool = False  # learn as if a drop in info["lives"] ended the episode
@@ -144,9 +145,9 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(  # lambda can be low because the advantages are recomputed
-        total_timesteps=1_000_000, num_steps=128, learning_rate=6e-4, gamma=0.99, final_gamma=0.999, gae_lambda=0.75,
-        num_minibatches=8, update_epochs=10, recompute_adv=True, ent_coef=0.003, init_log_std=-0.7,
-        hidden_size=128, activation="relu", layer_norm=True,
+        total_timesteps=1_000_000, num_steps=128, learning_rate=4e-4, gamma=0.99, final_gamma=0.995, gae_lambda=0.75,
+        num_minibatches=8, update_epochs=10, target_kl=0.05, recompute_adv=True, ent_coef=0.003, init_log_std=None,
+        hidden_size=256, activation="relu", layer_norm=True, damp_rare=True,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
@@ -332,11 +333,14 @@ class GaussianHead(nn.Module):
     def __init__(self, actions: Actions, args: Args) -> None:
         super().__init__()
         self.size, self.momentum = actions.dims, args.action_momentum
+        log_std = args.init_log_std
+        if log_std is None:  # noise that explores well with one or two actions topples a robot with many joints
+            log_std = -0.7 if actions.dims <= 2 else -1.1
         self.is_linear = args.linear_std
         if self.is_linear:
-            self.linear_std = nn.Parameter(torch.full((actions.dims,), math.exp(args.init_log_std)))
+            self.linear_std = nn.Parameter(torch.full((actions.dims,), math.exp(log_std)))
         else:
-            self.log_std = nn.Parameter(torch.full((actions.dims,), float(args.init_log_std)))
+            self.log_std = nn.Parameter(torch.full((actions.dims,), float(log_std)))
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         if self.momentum:
@@ -1122,7 +1126,7 @@ def default_args(args: Any) -> Args:
             raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
     flags: Data = PRESETS[preset] | {"preset": preset}
     if source := share_checkpoint(args.init_from):  # its weights need the network that they had
-        network = "hidden_size mlp_layers activation layer_norm linear_std action_momentum old_spaces".split()
+        network = "hidden_size mlp_layers activation layer_norm linear_std action_momentum damp_rare old_spaces".split()
         flags |= {name: value for name, value in vars(stored_args(source)).items() if name in network}
     if args.hidden_size:  # a flag that is given wins, even over another of the preset's
         flags.pop("mlp_layers", None)
@@ -1410,6 +1414,21 @@ class Normalizer(Statistics):
         return (x - self.mean).div_(self.std).clamp_(-10, 10).float()
 
 
+class DampedNormalizer(Normalizer):
+    """Divides a feature that is mostly 0 by about its size when it is not, in place of its far smaller deviation."""
+
+    def __init__(self, size: int, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(size, dtype)
+        self.nonzeros = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+
+    @torch.no_grad()
+    def observe(self, x: Tensor) -> None:
+        super().observe(x)
+        self.nonzeros += ranks.sum(x.reshape(-1, len(self.mean)).count_nonzero(0))
+        share = self.nonzeros / self.moments[0]
+        self.std /= torch.where(share > 0, share.sqrt(), 1)
+
+
 @torch.no_grad()
 def update_normalizers(agent: Agent, batch: Data) -> None:
     """Updates every `Normalizer` in the agent from this batch."""
@@ -1503,6 +1522,7 @@ class Part:
         is_large = bool(self.image_axes) and min(self.shape[:2]) >= 32
         self.is_picture = is_large and space.dtype == np.uint8 and space.high.max().item() == 255
         self.is_standardized = args.norm_obs and isinstance(space, Box) and not self.is_picture
+        self.is_damped = getattr(args, "damp_rare", False)
         self.dtype: type = np.float32
         if self.image_axes and space.dtype in (np.uint8, np.bool_):
             self.dtype = np.uint8
@@ -1511,7 +1531,8 @@ class Part:
 
     def normalizer(self) -> nn.Module:
         dtype = torch.float64 if self.dtype == np.float64 else torch.float32
-        return Normalizer(self.shape[-1], dtype) if self.is_standardized else nn.Identity()
+        kind = DampedNormalizer if self.is_damped else Normalizer
+        return kind(self.shape[-1], dtype) if self.is_standardized else nn.Identity()
 
     def find(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """This part of one observation, or of a batch, if it has the shape of its space and holds numbers."""

@@ -17,19 +17,20 @@ PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8
 PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
-FRESH, FRESH_FOR_A2C = "--seeds 4 5 6", "--seeds 14 15 16 17 18"  # they took no part in choosing `continuous`
+FRESH, FRESH_FOR_A2C = "--seeds 21 22 23", "--seeds 14 15 16 17 18"  # they took no part in choosing `continuous`
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
 WALKERS = "env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5"
 MUJOCO = f"{WALKERS},Ant-v5,Humanoid-v5,Swimmer-v5"
 UNSEEN = "FingerSpin-v1 ReacherHard-v1 BallInCupCatch-v1 FishUpright-v1 WalkerWalk-v1 QuadrupedWalk-v1".split()
 HELD_OUT = f"{THREE} --grid env-id={','.join(UNSEEN)}"  # tune no preset on these tasks, nor on their relatives
-FIRST_PRESET = "--gamma 0.993 --gae-lambda 0.97 --ent-coef 0 --hidden-size 64 --activation tanh"
-FIRST_PRESET += " --no-layer-norm --no-recompute-adv --no-stagger"
+SUITE = "--vectorization envpool --total-timesteps 3e5"
+EARLIER = "--hidden-size 128 --learning-rate 6e-4 --final-gamma 0.999 --target-kl None --init-log-std -0.7"
+EARLIER += " --no-damp-rare"  # the `continuous` preset of version 0.2.0
 ABLATIONS = {
     "preset": "",
     "no-recompute": "--no-recompute-adv",
     "no-layer-norm": "--no-layer-norm",
-    "fixed-gamma": "--gamma 0.995",
+    "fixed-gamma": "--gamma 0.995 --final-gamma None",
     "no-stagger": "--no-stagger",
 }
 COPIES = "runs/scores/copies"  # of ppo.py, each with one recipe
@@ -53,21 +54,22 @@ TABLES = {
     "ppo": {
         "cartpole": f"{FIVE} -- ppo.py",
         "acrobot": f"{THREE} -- ppo.py --env-id Acrobot-v1 --total-timesteps 5e5",
-        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5 --stagger",
-        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5"
-        " --action-momentum 0.95 --stagger",
+        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5",
+        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
     "mujoco": {
-        "preset": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --stagger",
-        "0.1.0": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile --exp-name 0.1.0 {FIRST_PRESET}",
+        "preset": f"{FRESH} --grid {MUJOCO} -- ppo.py --compile",
+        "far-sighted": f"{FRESH} -- ppo.py --compile --env-id Swimmer-v5 --gamma 0.9999 --gae-lambda 0.99",
     },
     "held-out": {
-        "preset": f"{HELD_OUT} -- ppo.py --vectorization envpool --total-timesteps 3e5",
+        "preset": f"{HELD_OUT} -- ppo.py {SUITE}",
+        "0.2.0": f"{HELD_OUT} -- ppo.py {SUITE} --exp-name 0.2.0 {EARLIER}",
         "sb3": f"{HELD_OUT} -- benchmarks/sb3_defaults.py --total-timesteps 3e5",
     },
     "ablation": {
-        name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --stagger --exp-name {name} {flags}"
+        name: f"--seeds 4 5 6 --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 {EARLIER} --stagger"
+        f" --exp-name {name} {flags}"
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
@@ -97,9 +99,11 @@ TABLES = {
     },
 }
 # The tables that also compare across tasks, and the returns that count as 0 and 1 there.
-WALKER_RANGES = "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000"
-RANGES = {"ablation": WALKER_RANGES, "mujoco": f"{WALKER_RANGES} Ant-v5=0:5000 Humanoid-v5=0:5000 Swimmer-v5=0:350"}
-RANGES["held-out"] = " ".join(f"{task}=0:1000" for task in UNSEEN)
+RANGES = {
+    "ablation": "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000",
+    "held-out": " ".join(f"{task}=0:1000" for task in UNSEEN),
+}
+WINDOWS = {"held-out": "--window 10%"}  # 100 episodes would be a third of such a run
 
 
 def python(command: str) -> None:
@@ -122,7 +126,7 @@ def prepare_recipes() -> None:
 
 
 def report(name: str, stem: str, options: str = "") -> None:
-    command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{stem}.png {options}"
+    command = f"tools/plot.py runs/scores/{name} --out benchmarks/results/{stem}.png {WINDOWS.get(name, '')} {options}"
     table = subprocess.check_output([sys.executable, *command.split()], cwd=ROOT, text=True)
     (ROOT / f"benchmarks/results/{stem}.md").write_text(f"{table}\n![The figure]({stem}.png)\n")
     (ROOT / f"benchmarks/results/{stem}.caption.txt").unlink()  # the table has it too

@@ -10,7 +10,7 @@ Flags = dict[str, Any]
 # To give the first flag sets aside the preset's value of the second, which is then empty.
 SETS_ASIDE = {"gamma": "final_gamma", "hidden_size": "mlp_layers"}
 # What --init-from takes from the run that it names.
-NETWORK = {"hidden_size", "mlp_layers", "activation", "layer_norm", "linear_std", "action_momentum"}
+NETWORK = {"hidden_size", "mlp_layers", "activation", "layer_norm", "linear_std", "action_momentum", "damp_rare"}
 
 
 def chosen_flags(run: Run) -> Flags | None:

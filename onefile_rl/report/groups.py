@@ -20,7 +20,7 @@ EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # incidental,
 # The defaults of flags that another script, or an earlier version, lacks: for folders copied without their script.
 NEUTRAL = dict(sync_frac=1, mlp_layers=[], activation="tanh", critic_obs=[], adaptive_kl=None, mask_actions=False)
 NEUTRAL |= dict(eval_env_kwargs={}, layer_norm=False, action_momentum=0, recompute_adv=False, final_gamma=None)
-NEUTRAL |= dict(stagger=False, value_gain=1, clip_apart=False, linear_std=False)
+NEUTRAL |= dict(stagger=False, value_gain=1, clip_apart=False, linear_std=False, damp_rare=False)
 
 
 @dataclass

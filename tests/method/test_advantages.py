@@ -93,7 +93,9 @@ def test_the_discount_follows_the_steps_across_a_restart(script, monkeypatch):
 @pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
 def test_a_given_discount_stays_fixed(script):
     module, preset = script.module, "--preset continuous"
-    assert script.args(preset).final_gamma == module.resolve(module.Args(preset="continuous")).final_gamma == 0.999
+    usual = module.PRESETS["continuous"]["final_gamma"]
+    assert script.args(preset).final_gamma == module.resolve(module.Args(preset="continuous")).final_gamma == usual
+    assert usual > script.args(preset).gamma
     for gamma in (0.9, 0.99, module.Args.gamma):  # the preset's value, and the default, count as given too
         assert script.args(preset, f"--gamma {gamma}").final_gamma is None
         assert script.args(preset, f"--gamma={gamma} --final-gamma 0.7").final_gamma == 0.7

@@ -131,6 +131,34 @@ def test_running_statistics_equal_those_of_all_the_data(script, seed, sizes, mea
     assert normalizer.std.numpy() == pytest.approx(data.double().numpy().std(0), rel=1e-3)
 
 
+@plumbing
+@given(seed=st.integers(0, 2**32), sizes=st.lists(st.integers(2, 300), min_size=1), share=st.floats(0.01, 0.5))
+def test_damping_widens_the_scale_of_rare_features_alone(script, seed, sizes, share):
+    random = np.random.default_rng(seed)
+    is_present = random.random((sum(sizes), 3)) < [1, share, 0]  # always, rarely and never
+    is_present[0, 1] = True
+    data = torch.tensor(random.normal(3, 1, is_present.shape) * is_present, dtype=torch.float32)
+    normalizer = script.module.DampedNormalizer(3)
+    for part in data.split([0, *sizes]):
+        normalizer.observe(part)
+    usual, rare, _ = data.double().numpy().std(0)
+    assert normalizer.std.tolist() == pytest.approx([usual, rare / np.sqrt(is_present[:, 1].mean()), 1], rel=1e-3)
+
+
+def test_a_damped_run_keeps_its_scaling_when_it_goes_on(script):
+    flags = script.small(), "--env-id probes:Rare-v0"
+
+    def read_event(run):
+        return script.module.load_policy(run.path).agent.encoder({"obs": torch.tensor([[100.0]])}).item()
+
+    plain = script.train(*flags, "--total-timesteps 2000", folder="plain")
+    damped = script.train(*flags, "--total-timesteps 2000 --damp-rare", folder="damped")
+    heir = script.train(*flags, "--total-timesteps 2000 --init-from", damped.path, folder="heir")
+    continued = script.train(*flags, "--total-timesteps 4000", folder="damped")
+    assert read_event(plain) > 3
+    assert [read_event(heir), read_event(continued)] == pytest.approx([1, 1], abs=0.05)
+
+
 @pytest.mark.parametrize("lstm_size", [0, 4])
 def test_normalizers_update_wherever_they_sit(script, lstm_size):
     setup = Setup(script, f"--env-id probes:Final-v0 --hidden-size 3 --lstm-size {lstm_size}")

@@ -114,6 +114,12 @@ def test_a_critic_that_starts_at_zero_still_learns(script):
     assert values[0] == 0 and values[-10:].mean() > 1
 
 
+@pytest.mark.parametrize(("action", "expected"), [("integer-box", -0.7), ("box", -1.1)])
+def test_the_first_noise_may_follow_the_number_of_actions(script, action, expected):
+    head = Setup(script, "--env-id probes:Random-v0 --init-log-std None", {"action": action}).agent.head
+    assert head.log_std.tolist() == pytest.approx([expected] * head.size)
+
+
 def test_a_linear_deviation_starts_alike_and_moves_in_its_own_units(script):
     flags = "--env-id Pendulum-v1 --init-log-std -2"
     agents = [Setup(script, flags, kind).agent for kind in ("--no-linear-std", "--linear-std")]

@@ -231,6 +231,17 @@ class Random(Probe):
         return self.np_random.normal(), bool(self.np_random.random() < self.end)
 
 
+class Rare(Random):
+    """Shows 100 at one step in twenty, and otherwise 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Box(0, 100, (1,))
+
+    def observe(self):
+        return np.float32([100 * (self.np_random.random() < 0.05)])
+
+
 class Playback(Random):
     """Shows `observations`, a JSON text, in episodes of four steps, and keeps the actions that it gets."""
 
@@ -253,7 +264,7 @@ class Playback(Random):
         return 0, self.t == 4
 
 
-for probe in [*Probe.__subclasses__(), Playback, Fresh]:
+for probe in [*Probe.__subclasses__(), Playback, Rare, Fresh]:
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
 gym.register("BlindCartPole-v0", BlindCartPole, max_episode_steps=500)
 gym.register("Staircase-v0", vector_entry_point=Staircase)

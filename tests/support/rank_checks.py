@@ -100,6 +100,14 @@ def check_fused_adam_gets_gradients_in_its_layout():
     torch.testing.assert_close(weight.detach(), expected)
 
 
+def check_damping_counts_on_all_ranks():
+    data = torch.arange(24.0).view(12, 2).where(torch.arange(12).unsqueeze(-1) < 3, 0)
+    shared, alone = multi.DampedNormalizer(2), ppo.DampedNormalizer(2)
+    shared.observe(data.chunk(WORLD_SIZE)[RANK])
+    alone.observe(data)
+    torch.testing.assert_close(shared.std, alone.std)
+
+
 if __name__ == "__main__":
     multi.join_ranks(multi.parse_args(["--no-cuda", "--num-envs", "12"]))
     for lstm_size, spaces in itertools.product([0, 4], [("nested", "multi-discrete"), ("matrix", "box")]):
@@ -107,6 +115,7 @@ if __name__ == "__main__":
     check_a_kl_stop_on_one_rank_stops_all()
     check_a_rank_too_short_to_fill_every_minibatch()
     check_fused_adam_gets_gradients_in_its_layout()
+    check_damping_counts_on_all_ranks()
     check_training_with_unreached_layers()
     print(f"rank {RANK} passed")
     torch.distributed.destroy_process_group()

@@ -118,8 +118,12 @@ def test_after_a_stop(task, name):
 def test_two_ranks():
     launcher = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     flags = SMALL, WORK["ppo_multigpu"], *TASKS["mixed"], "--lstm-size 4"
-    for folder, path in ("new", ROOT / "ppo_multigpu.py"), ("old", released_script("ppo_multigpu")):
-        job = Job(SUPPORT / "torchrun.py", [launcher, path, *flags, "--run-dir", folder])
+    commands = {
+        "new": [ROOT / "ppo_multigpu.py", "--final-gamma 0.999 --target-kl None --init-log-std -0.7 --no-damp-rare"],
+        "old": [released_script("ppo_multigpu")],
+    }
+    for folder, command in commands.items():
+        job = Job(SUPPORT / "torchrun.py", [launcher, *command, *flags, "--run-dir", folder])
         assert job.wait() == 0, job.output
     check_runs(Folder("new"), Folder("old"))
 
