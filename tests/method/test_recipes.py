@@ -186,7 +186,7 @@ def test_a_student_follows_its_teacher_and_then_its_reward():
     """The teacher has learned that 12 is best, and the student's reward says 18."""
     script = patched("distillation")
     flags = QUICK, "--env-id probes:Target-v0 --num-steps 8 --learning-rate 1e-2 --no-anneal-lr"
-    teacher = script.train(*flags, "--total-timesteps 3000", {"best": [12]})
+    teacher = script.train(*flags, "--total-timesteps 6000 --anneal-lr", {"best": [12]})  # so that it settles
     flags += (f"--teacher {teacher.path} --distill-steps 2000", {"best": [18]})
     errors = -train_with_a_stop(script, 8000, *flags).episodes()[:, 1]
     assert errors[1700:2000].mean() == pytest.approx(6, abs=0.5) and errors[-300:].mean() < 1
