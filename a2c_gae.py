@@ -1201,9 +1201,9 @@ class DampedNormalizer(Normalizer):
     @torch.no_grad()
     def observe(self, x: Tensor) -> None:
         super().observe(x)
-        self.nonzeros += ranks.sum(x.reshape(-1, len(self.mean)).count_nonzero(0))
+        self.nonzeros.add_(ranks.sum(x.reshape(-1, len(self.mean)).count_nonzero(0)))
         share = self.nonzeros / self.moments[0]
-        self.std /= torch.where(share > 0, share.sqrt(), 1)
+        self.std.div_(torch.where(share > 0, share.sqrt(), 1))
 
 
 @torch.no_grad()

@@ -38,13 +38,13 @@ CARDS = (
     "--env-id popgym:popgym-RepeatPreviousMedium-v0 --lstm-size 32 --gamma 0.5 --gae-lambda 0.5 --total-timesteps 3e5"
 )
 FORAGE = "--env-id examples.forage:Forage --gamma 0.9 --update-epochs 4 --total-timesteps 1e5"
-CAR = "--env-id MountainCarContinuous-v0 --init-log-std 0 --total-timesteps 1.5e5"
-STUDENT = "--env-id examples.hidden_speeds:make --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
+CAR = f"--env-id MountainCarContinuous-v0 {EARLIER} --init-log-std 0 --total-timesteps 1.5e5"
+STUDENT = f"--env-id examples.hidden_speeds:make {EARLIER} --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
 RECIPES = {  # the recipe, the flags that it shares with ppo.py, and its own
     "cards": ("transformer", CARDS, "--window 40 --memory-layers 1"),
     "forage": ("entity-encoder", FORAGE, ""),
     "car": ("gsde", CAR, "--sde-interval 64"),
-    "walker": ("gsde", "--env-id Walker2d-v5 --total-timesteps 3e5", ""),
+    "walker": ("gsde", f"--env-id Walker2d-v5 {EARLIER} --total-timesteps 3e5", ""),
     "student": ("distillation", STUDENT, f"--teacher {COPIES}/teacher --distill-steps 6e4"),
 }
 COMMON = "--num-threads 1 --eval-episodes 0"
@@ -54,8 +54,9 @@ TABLES = {
     "ppo": {
         "cartpole": f"{FIVE} -- ppo.py",
         "acrobot": f"{THREE} -- ppo.py --env-id Acrobot-v1 --total-timesteps 5e5",
-        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5",
-        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
+        "pendulum": f"--seeds 4 5 6 -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5 {EARLIER} --stagger",
+        "car": f"--seeds 4 5 6 -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5"
+        f" --action-momentum 0.95 {EARLIER} --stagger",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
     "mujoco": {
@@ -121,7 +122,7 @@ def prepare_recipes() -> None:
     (ROOT / COPIES).mkdir(parents=True, exist_ok=True)
     for recipe, _, _ in RECIPES.values():
         subprocess.run(f"patch -o {COPIES}/{recipe}.py ppo.py recipes/{recipe}.patch".split(), cwd=ROOT, check=True)
-    task = "--env-id examples.hidden_speeds:make --total-timesteps 3e5 --seed 0"
+    task = f"--env-id examples.hidden_speeds:make {EARLIER} --total-timesteps 3e5 --seed 0"
     python(f"{COPIES}/distillation.py {task} --run-dir {COPIES}/teacher {COMMON}")
 
 
