@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MINATAR = "benchmarks.minatar_envs:MinAtar"
 PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8 --learning-rate 1e-3 --gamma 0.99"
 PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
+# With PPG's published epochs (1, 1, 6), the one seed tried on MinAtar lost its entropy and stalled.
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
 FRESH, FRESH_FOR_A2C = "--seeds 21 22 23", "--seeds 14 15 16 17 18"  # they took no part in choosing `continuous`
@@ -54,9 +55,8 @@ TABLES = {
     "ppo": {
         "cartpole": f"{FIVE} -- ppo.py",
         "acrobot": f"{THREE} -- ppo.py --env-id Acrobot-v1 --total-timesteps 5e5",
-        "pendulum": f"--seeds 4 5 6 -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5 {EARLIER} --stagger",
-        "car": f"--seeds 4 5 6 -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5"
-        f" --action-momentum 0.95 {EARLIER} --stagger",
+        "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5",
+        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
     "mujoco": {
