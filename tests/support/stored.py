@@ -14,16 +14,21 @@ DATA = Path(__file__).parents[1] / "data"
 
 
 @functools.cache
-def stored(format: int) -> Path:
-    """The folder that holds the runs of a checkpoint format. Tests share it, so copy a run before changing it.
+def unpacked(name: str) -> Path:
+    """The folder that holds an archive's files. Tests share it, so copy a run before changing it.
 
     Prefer to call it inside a test: a process that the harness forks may import a test module, and never cleans up.
     """
-    folder = Path(tempfile.mkdtemp(prefix=f"format-{format}-"))
+    folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with tarfile.open(DATA / f"format-{format}.tar.xz") as archive:
+    with tarfile.open(DATA / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+def stored(format: int) -> Path:
+    """The runs of a checkpoint format."""
+    return unpacked(f"format-{format}")
 
 
 def released_script(name: str) -> Path:
