@@ -74,7 +74,7 @@ TABLES = {
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
-    "atari": {"breakout": "-- ppo.py --env-id BreakoutNoFrameskip-v4 --total-timesteps 1e6"},
+    "atari": {},
     "ppg": {
         "cartpole": f"{THREE} --grid arch=dual,detach -- ppg.py",
         "pendulum": f"{THREE} -- ppg.py --env-id Pendulum-v1 --total-timesteps 3e5 --stagger",
@@ -99,6 +99,12 @@ TABLES = {
         },
     },
 }
+# The tables' runs of ppo_multigpu.py on two ranks, by folder.
+ON_TWO_RANKS = {
+    "ranks": {f"two/seed={seed}": f"--env-id HalfCheetah-v5 --seed {seed} {COMMON}" for seed in RANK_SEEDS.split()},
+    "atari": {"pong": "--env-id PongNoFrameskip-v4 --total-timesteps 4e6 --num-threads 1"},
+}
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 # The tables that also compare across tasks, and the returns that count as 0 and 1 there.
 RANGES = {
     "ablation": "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000",
@@ -109,13 +115,6 @@ WINDOWS = {"held-out": "--window 10%"}  # 100 episodes would be a third of such 
 
 def python(command: str) -> None:
     subprocess.run([sys.executable, *command.split()], cwd=ROOT, check=True)
-
-
-def train_on_two_ranks() -> None:
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    for seed in RANK_SEEDS.split():
-        folder = f"runs/scores/ranks/two/seed={seed}"
-        python(f"{torchrun} ppo_multigpu.py --env-id HalfCheetah-v5 --seed {seed} --run-dir {folder} {COMMON}")
 
 
 def prepare_recipes() -> None:
@@ -145,8 +144,8 @@ def main() -> None:
             prepare_recipes()
         for sweep, arguments in TABLES[name].items():
             python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
-        if name == "ranks":
-            train_on_two_ranks()
+        for folder, flags in ON_TWO_RANKS.get(name, {}).items():
+            python(f"{TORCHRUN} ppo_multigpu.py --run-dir runs/scores/{name}/{folder} {flags}")
         report(name, name)
         if name in RANGES:
             report(name, f"{name}-aggregate", f"--aggregate --normalize {RANGES[name]}")
