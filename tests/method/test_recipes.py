@@ -76,7 +76,10 @@ def test_dropout(memory):
     script = patched("dropout")
     run = train_with_a_stop(script, 6000, QUICK, memory, flags, "--eval-episodes 3 --eval-greedy", {"best": [17]})
     returns = run.json("eval")["returns"]
-    assert len(set(returns)) == 1 and returns[0] > -0.5, "evaluation has no dropout"
+    assert min(returns) > -0.5
+    # Equal rows of one batch may round differently, so each episode is compared with itself under other noise.
+    script.run("--eval-seed 9 --total-timesteps 6000 --run-dir", run.path)
+    assert run.json("eval")["returns"] == returns, "evaluation has no dropout"
     assert run.chart("losses/approx_kl")[-10:, 1].min() > 1e-4, "the old log-probabilities are those that acted"
 
 
