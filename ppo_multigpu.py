@@ -690,7 +690,12 @@ class Ranks:
             if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # it holds the last attempt's addresses
                 store = dist.PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=self.timeout)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(self.leave)
+
+    def leave(self) -> None:
+        self.group = None  # its threads end with the last reference, and one that outlives Python aborts the process
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def call(self, collective: Callable, *arguments: Any) -> None:
         if dist.is_initialized():

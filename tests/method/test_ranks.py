@@ -162,6 +162,33 @@ def test_errors_stop_every_rank_with_one_message(flags, code, message):
     assert os.path.exists("run") == (code == 1)
 
 
+LIST_THREADS_AT_EXIT = """
+import atexit, os, pathlib
+import torch.distributed.nn  # imported later, it would keep the first group's idle threads for good
+import ppo_multigpu
+
+def list_threads(when):
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    pathlib.Path(f"threads-{when}-{os.environ['RANK']}").write_text("".join(names))
+
+atexit.register(list_threads, "last")
+try:
+    ppo_multigpu.main()
+finally:
+    list_threads("first")
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's list of threads")
+def test_gloos_threads_end_before_python_does():
+    """One that frees a tensor while Python shuts down aborts the rank. That is too rare to wait for in a test."""
+    Path("listing.py").write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})" + LIST_THREADS_AT_EXIT)
+    succeed(torchrun(2, SMALL, script="listing.py"))
+    for rank in 0, 1:
+        assert "gloo_runloop" in Path(f"threads-first-{rank}").read_text()
+        assert "gloo_runloop" not in Path(f"threads-last-{rank}").read_text()
+
+
 def test_slow_ranks_are_cut_short_and_it_still_learns():
     flags = "--env-id probes:Uneven-v0 --num-steps 40 --sync-frac 0.5 --learning-rate 5e-3 --total-timesteps 3000"
     run = succeed(torchrun(2, SMALL, flags, "--no-norm-reward --gamma 0.5 --lstm-size 4"))
