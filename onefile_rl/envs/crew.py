@@ -37,6 +37,7 @@ class Crew:
         else:
             size = min(getattr(args, "num_workers", 1), len(seeds))
             own, *others = (indices.tolist() for indices in np.array_split(range(len(seeds)), size))
+            warn_of_idle_threads(script, args, len(others))
         has_spare_cores = (1 + len(others)) * script.ranks.local_size <= count_cores()
         self.workers: list[Worker] = []
         cleanup.callback(self.close)
@@ -75,6 +76,19 @@ class Crew:
                 worker.line.send(STOP)
         for worker in self.workers:
             worker.join()
+
+
+def warn_of_idle_threads(script: Script, args: Args, other_processes: int) -> None:
+    """After acting, OpenMP's threads wait awake on the cores that the workers need.
+
+    Fewer threads would change the run's rounding, and how long they wait is fixed once torch is imported.
+    """
+    is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
+    if is_chosen or sys.platform != "linux" or (args.cuda and torch.cuda.is_available()):
+        return
+    threads = torch.get_num_threads()
+    if threads > 1 and other_processes and (threads + other_processes) * script.ranks.local_size > count_cores():
+        script.warn_once("torch's idle threads slow the workers down: start the command with GOMP_SPINCOUNT=10000")
 
 
 class Share:

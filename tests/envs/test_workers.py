@@ -182,3 +182,24 @@ def test_waiting_workers_sleep(script):
     before = sum(worker.cpu_times())
     time.sleep(0.5)
     assert sum(worker.cpu_times()) - before < 0.05
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the advice is for GNU's OpenMP")
+@pytest.mark.parametrize(
+    ("flags", "cores", "variable", "warnings"),
+    [
+        ("--num-workers 2 --num-threads 2", 2, None, 1),
+        ("--num-workers 2 --num-threads 2", 2, "GOMP_SPINCOUNT", 0),
+        ("--num-workers 2 --num-threads 2", 3, None, 0),
+        ("--num-workers 4", 2, None, 0),
+        ("--num-threads 2", 1, None, 0),
+    ],
+)
+def test_a_warning_where_threads_take_the_workers_cores(script, monkeypatch, capsys, flags, cores, variable, warnings):
+    monkeypatch.setattr(crew, "count_cores", lambda: cores)
+    for name in "GOMP_SPINCOUNT", "OMP_WAIT_POLICY":
+        monkeypatch.delenv(name, raising=False)
+    if variable:
+        monkeypatch.setenv(variable, "10000")
+    script.module.train(script.args(script.small(), RANDOM, flags, "--eval-episodes 2"))
+    assert capsys.readouterr().err.count("GOMP_SPINCOUNT") == warnings
