@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from copies import PLAIN, imported, patched, train_with_a_stop
-from harness import Folder, Setup, refused, trained
+from harness import Folder, Setup, refused, same_weights, trained
 
 QUICK = "--num-envs 16 --num-steps 32 --num-minibatches 2 --update-epochs 4 --eval-episodes 0 --log-interval 0"
 
@@ -202,3 +202,12 @@ def test_a_teacher_obeys_masks_and_must_fit():
     assert Folder(trained(script, flags, "--teacher", teacher)).chart("losses/policy_loss")[:, 1].max() < 10
     assert "other spaces" in refused(patched("distillation"), "--teacher", teacher)
     assert "no memory" in refused(patched("distillation"), "--teacher", trained(script, "--lstm-size 4"))
+
+
+def test_limits_on_the_kl_leave_imitation_alone():
+    script = imported(patched("distillation"))
+    flags = "--env-id probes:Target-v0 --no-anneal-lr"
+    flags += f" --teacher {trained(script, flags)}"
+    free = Folder(trained(script, flags, "--target-kl None"))
+    limited = Folder(trained(script, flags, "--target-kl 1e-12 --adaptive-kl 1e-12"))
+    assert same_weights(free, limited)
