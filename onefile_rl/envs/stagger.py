@@ -35,8 +35,11 @@ def stagger(script: Script, envs: Envs) -> Envs:
         return WholeEpisodes(envs, np.ones(envs.num_envs, bool))
     holds_single_envs = isinstance(vector, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv | WorkerEnvs)
     if not holds_single_envs or not all(vector.call("has_wrapper_attr", "steps_to_cut")):
+        script.warn_once("--stagger has no effect on a ready-made batch that has no `stagger` method")
         return envs
     limit = envs.args.env_kwargs.get("max_episode_steps") or script.env_spec(envs.args).max_episode_steps or 0
+    if not limit:
+        script.warn_once("--stagger has no effect without a known time limit: give max_episode_steps in --env-kwargs")
     cuts = np.arange(envs.num_envs) * limit // envs.num_envs
     vector.set_attr("steps_to_cut", cuts.tolist())
     return WholeEpisodes(envs, cuts > 0)

@@ -26,3 +26,11 @@ def test_stagger_spares_evaluation_and_an_environment_without_a_time_limit(scrip
     assert script.train(*flags, {"max_episode_steps": 8}).json("eval")["lengths"] == [8] * 4
     plain, staggered = (script.train(script.small(), "--env-id probes:Chain-v0", x) for x in ("", "--stagger"))
     assert same_weights(plain, staggered) and len(plain.episodes()) == len(staggered.episodes()) > 0
+
+
+@plumbing
+@pytest.mark.parametrize(
+    ("env_id", "warns"), [("Pendulum-v1", False), ("examples.hidden_speeds:make", True), ("CartPole-v1", True)]
+)
+def test_a_warning_where_stagger_has_no_effect(script, env_id, warns):
+    assert ("Warning: --stagger" in script.train(script.small(), "--stagger --env-id", env_id).output) == warns
