@@ -296,10 +296,12 @@ def test_init_from_keeps_the_flags_that_the_weights_depend_on(script):
 def test_fifty_kills_at_random_moments(script):
     rng, run, steps = random.Random(0), Folder("run"), []
     flags = script.small(), COUNTER, "--checkpoint-interval 0.05"
-    for _ in range(50):
-        job = script.start(*flags)
-        if rng.random() < 0.8:  # the rest die while starting
+    for after in ["launch", "save", "save", "banner", "save"] * 10:
+        before, job = run.step(), script.start(*flags)
+        if after == "banner":
             wait_until(lambda: "folder" in job.output)  # noqa: B023
+        elif after == "save":
+            wait_until(lambda: run.step() > max(before, 0))  # noqa: B023
         time.sleep(rng.uniform(0, 0.6))
         job.process.kill()
         assert job.wait() == -9, job.output
