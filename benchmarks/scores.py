@@ -32,20 +32,20 @@ ABLATIONS = {
     "no-recompute": "--no-recompute-adv",
     "no-layer-norm": "--no-layer-norm",
     "fixed-gamma": "--gamma 0.995 --final-gamma None",
-    "no-stagger": "--no-stagger",
+    "stagger": "--stagger",
 }
 COPIES = "runs/scores/copies"  # of ppo.py, each with one recipe
 CARDS = (
     "--env-id popgym:popgym-RepeatPreviousMedium-v0 --lstm-size 32 --gamma 0.5 --gae-lambda 0.5 --total-timesteps 3e5"
 )
 FORAGE = "--env-id examples.forage:Forage --gamma 0.9 --update-epochs 4 --total-timesteps 1e5"
-CAR = f"--env-id MountainCarContinuous-v0 {EARLIER} --init-log-std 0 --total-timesteps 1.5e5"
-STUDENT = f"--env-id examples.hidden_speeds:make {EARLIER} --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
+CAR = "--env-id MountainCarContinuous-v0 --init-log-std 0 --total-timesteps 1.5e5"
+STUDENT = "--env-id examples.hidden_speeds:make --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
 RECIPES = {  # the recipe, the flags that it shares with ppo.py, and its own
     "cards": ("transformer", CARDS, "--window 40 --memory-layers 1"),
     "forage": ("entity-encoder", FORAGE, ""),
     "car": ("gsde", CAR, "--sde-interval 64"),
-    "walker": ("gsde", f"--env-id Walker2d-v5 {EARLIER} --total-timesteps 3e5", ""),
+    "walker": ("gsde", "--env-id Walker2d-v5 --total-timesteps 3e5", ""),
     "student": ("distillation", STUDENT, f"--teacher {COPIES}/teacher --distill-steps 6e4"),
 }
 COMMON = "--num-threads 1 --eval-episodes 0"
@@ -69,8 +69,7 @@ TABLES = {
         "sb3": f"{HELD_OUT} -- benchmarks/sb3_defaults.py --total-timesteps 3e5",
     },
     "ablation": {
-        name: f"--seeds 4 5 6 --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 {EARLIER} --stagger"
-        f" --exp-name {name} {flags}"
+        name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --exp-name {name} {flags}"
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
@@ -121,7 +120,7 @@ def prepare_recipes() -> None:
     (ROOT / COPIES).mkdir(parents=True, exist_ok=True)
     for recipe, _, _ in RECIPES.values():
         subprocess.run(f"patch -o {COPIES}/{recipe}.py ppo.py recipes/{recipe}.patch".split(), cwd=ROOT, check=True)
-    task = f"--env-id examples.hidden_speeds:make {EARLIER} --total-timesteps 3e5 --seed 0"
+    task = "--env-id examples.hidden_speeds:make --total-timesteps 3e5 --seed 0"
     python(f"{COPIES}/distillation.py {task} --run-dir {COPIES}/teacher {COMMON}")
 
 
