@@ -29,9 +29,9 @@ def make_run(folder: Path, seed: int) -> None:
     """All but the run's data. The runs fall into three groups."""
     folder.mkdir()
     args = dict(env_id="CartPole-v1", exp_name="ppo", preset="discrete", seed=seed, clip_coef=(1 + seed % 3) / 10)
-    (folder / "config.json").write_text(json.dumps({"args": args, "given": ["clip_coef", "seed"]}))
+    config = {"args": args, "given": ["clip_coef", "seed"], "free": ["total_timesteps"], "script_hashes": ["0" * 64]}
+    (folder / "config.json").write_text(json.dumps(config))
     (folder / "summary.json").write_text("{}")
-    shutil.copy(ROOT / "ppo.py", folder)
 
 
 def write_episodes(folder: Path, count: int, seed: int) -> None:

@@ -95,7 +95,7 @@ def read_evals(folder: Path) -> pd.DataFrame:
 
 def read_table(path: Path, columns: list[str]) -> pd.DataFrame:
     """The columns of a CSV file, as the run wrote it or as a spreadsheet saved it again."""
-    if not path.exists() or not path.stat().st_size:
+    if not path.exists() or path.stat().st_size < len(",".join(columns)):  # the run has only just started
         return pd.DataFrame(columns=columns, dtype=float)
     cells, separator = read_cells(path, columns)
     numbers = {name: to_numbers(path, cells.pop(name), separator) for name in columns}
@@ -164,7 +164,8 @@ def to_numbers(path: Path, cells: pd.Series, separator: str) -> pd.Series:
         if not text.str.contains(".", regex=False).any():
             text = text.str.replace(",", ".")
     numbers = pd.to_numeric(text, errors="coerce").astype(float)
-    refuse(path, cells[~np.isfinite(numbers)].fillna(""), "is not a plain number: restore it, or its number format")
+    refuse(path, cells[cells.isna()].astype(object).fillna(""), "is empty: restore it")
+    refuse(path, cells[~np.isfinite(numbers)], "is not a plain number: restore it, or remove its number format")
     return numbers
 
 

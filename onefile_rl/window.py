@@ -1,29 +1,34 @@
 """--window: how many of a run's latest values make its score. The plot tool and the tuner share it."""
 
 import argparse
-from bisect import bisect_right
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-WIDEST = 0.1  # the score of a window that covers more of a run lags behind the agent
-REMEDY = "give a share of the steps, such as --window 5%"
+import numpy as np
 
 
 class Window(NamedTuple):
-    """Either a number of values, or all the values in a share of the run's steps."""
+    """The latest values: at most `size` of them, and only those in a `share` of the run's steps. 0 sets no limit."""
 
     size: int = 0
     share: float = 0.0
 
-    def start(self, steps: Any) -> int:
-        """The index of the first value in a run's last window. `steps` is a list or an array, and never falls."""
+    def starts(self, steps: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """For the window that ends at each of the rows, the row at which it starts. `steps` never falls."""
+        starts = np.zeros_like(rows)
         if self.share:
-            return min(bisect_right(steps, steps[-1] - self.share * steps[-1]), len(steps) - 1)
-        return max(len(steps) - self.size, 0)
+            starts = np.searchsorted(steps, steps[rows] - self.share * steps[-1], side="right")
+        if self.size:
+            starts = np.maximum(starts, rows + 1 - min(self.size, len(steps)))
+        return np.minimum(starts, rows)
 
-    def coverage(self, steps: Any) -> float:
-        """The share of the run's steps that its last window spans."""
-        return float(1 - steps[self.start(steps)] / steps[-1]) if steps[-1] else 0.0
+    def start(self, steps: Any) -> int:
+        """The row at which a run's last window starts."""
+        return int(self.starts(np.asarray(steps), np.array([len(steps) - 1]))[0])
+
+
+# On a short run, 100 episodes would reach so far back that the score lags behind the agent.
+DEFAULT_WINDOW = Window(size=100, share=0.1)
 
 
 def read_window(text: str) -> Window:

@@ -1,83 +1,96 @@
 """Compares methods across tasks, on normalised scores."""
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from onefile_rl.report.errors import InputError
+from onefile_rl.errors import UsageError
 from onefile_rl.report.estimates import Estimate, estimate, improvement, iqm, mean, optimality_gap
-from onefile_rl.report.groups import Group
-from onefile_rl.report.measures import Metric
+from onefile_rl.report.groups import Methods
 
 STATISTICS = {"IQM": iqm, "Mean": mean, "Optimality gap": optimality_gap}
-Methods = dict[str, dict[str, Group]]
-Ranges = dict[str, tuple[float, float]]
+Ranges = dict[str, tuple[float, float]]  # the scores that count as 0 and 1, by task
+Bands = dict[str, tuple[np.ndarray, Estimate]]  # by label: positions on an axis, and an estimate at each
 
 
 @dataclass
 class Comparison:
     """Its results are by the methods' labels."""
 
+    methods: Methods
+    ranges: Ranges
     scores: dict[str, list[np.ndarray]]
     statistics: dict[str, dict[str, Estimate]]
     chances: dict[tuple[str, str], Estimate]  # that the first, which has the higher IQM, beats the second
-    notes: dict[str, str]
-    ranges: Ranges  # of the tasks that are compared
-    caption: str
 
 
-def compare(methods: Methods, given: Ranges, metric: Metric, names: dict[str, str]) -> Comparison:
-    """`methods` holds each label's groups by task, and `names` what to call tasks other than by their ids."""
-    names = {task: names.get(task, task) for groups in methods.values() for task in groups}
-    ranges, remarks = choose_ranges(methods, given, names)
-    scores = {
-        label: [(groups[task].finals() - low) / (high - low) for task, (low, high) in ranges.items()]
-        for label, groups in methods.items()
-    }
-    statistics = {label: {name: estimate(f, x) for name, f in STATISTICS.items()} for label, x in scores.items()}
-    ranking = sorted(scores, key=lambda label: -statistics[label]["IQM"].value)
-    chances = {(a, b): improvement(scores[a], scores[b]) for a, b in itertools.combinations(ranking, 2)}
-    notes = {label: list_notes([groups[task] for task in ranges], metric, names) for label, groups in methods.items()}
-    tasks = f"{len(ranges)} task{'s' * (len(ranges) > 1)}"
-    caption = f"Across {tasks}; a run's score is {metric.describe()}; 95% stratified bootstrap intervals."
-    return Comparison(scores, statistics, chances, notes, ranges, " ".join([caption, *remarks]))
-
-
-def choose_ranges(methods: Methods, given: Ranges, names: dict[str, str]) -> tuple[Ranges, list[str]]:
-    """The scores that count as 0 and 1 on each task that can be compared, and sentences that say so."""
-    ranges, left_out = {}, []
-    for task in sorted(names):
+def choose_ranges(methods: Methods, given: Ranges, titles: dict[str, str]) -> tuple[Ranges, str]:
+    """The ranges of the tasks that can be compared, and sentences for the caption that say so."""
+    ranges = {}
+    left_out = []
+    for task, title in titles.items():
         if lacking := [label for label, groups in methods.items() if task not in groups or not groups[task].counted]:
-            left_out.append(f"{names[task]} (no score for {' or '.join(lacking)})")
+            left_out.append(f"{title} (no score for {' or '.join(lacking)})")
             continue
+        # Final scores alone would stretch the noise among runs that all do well from 0 to 1.
         finals = np.concatenate([groups[task].finals() for groups in methods.values()])
-        if task not in given and np.isclose(finals.min(), finals.max(), rtol=1e-12, atol=0):
-            left_out.append(f"{names[task]} (every run scores {finals[0]:g}, and no range was given)")
+        firsts = np.array([run.first_score for groups in methods.values() for run in groups[task].counted])
+        low, high = given.get(task, (min(firsts.min(), finals.min()), finals.max()))
+        if np.isclose(low, high, rtol=1e-12, atol=0):
+            left_out.append(f"{title} (every run scores {high:g}, and no range was given)")
             continue
-        ranges[task] = given.get(task, (finals.min(), finals.max()))
+        ranges[task] = low, high
     if not ranges:
         remedy = "name the folders of methods that share tasks, join a method's parts with --label, or give --normalize"
-        raise InputError(f"no task can be compared: {'; '.join(left_out)}. To mend this, {remedy}")
+        raise UsageError(f"no task can be compared: {'; '.join(left_out)}. To mend this, {remedy}")
 
     def spell(tasks: list[str]) -> str:
-        spelled = ", ".join(f"{names[task]} {ranges[task][0]:.5g} to {ranges[task][1]:.5g}" for task in tasks)
+        spelled = ", ".join(f"{titles[task]} {ranges[task][0]:.5g} to {ranges[task][1]:.5g}" for task in tasks)
         return spelled if len(tasks) <= 6 else f"{len(tasks)} tasks"
 
-    kinds = {
+    remarks = {
         "Normalised by the ranges given": spell([task for task in ranges if task in given]),
-        "Normalised by the range seen, from the worst run to the best": spell([x for x in ranges if x not in given]),
+        "Normalised from the lowest first or final score to the best final one": spell(sorted(ranges.keys() - given)),
         "Left out": "; ".join(left_out),
     }
-    return ranges, [f"{kind}: {text}." for kind, text in kinds.items() if text]
+    return ranges, " ".join(f"{kind}: {text}." for kind, text in remarks.items() if text)
 
 
-def list_notes(groups: list[Group], metric: Metric, names: dict[str, str]) -> str:
-    tasks = defaultdict(list)
-    for group in groups:
-        for note in group.notes(metric.unit):
-            tasks[note].append(names[group.env_id])
-    notes = [note if len(some) == len(groups) else f"{note} ({', '.join(some)})" for note, some in tasks.items()]
-    counts = [len(group.counted) for group in groups]
-    return "; ".join([f"{min(counts)} to {max(counts)} seeds a task"] * (min(counts) < max(counts)) + notes)
+def compare(methods: Methods, ranges: Ranges) -> Comparison:
+    scores = {}
+    statistics = {}
+    for label, groups in methods.items():
+        scores[label] = [(groups[task].finals() - low) / (high - low) for task, (low, high) in ranges.items()]
+        statistics[label] = {name: estimate(statistic, scores[label]) for name, statistic in STATISTICS.items()}
+    ranking = sorted(scores, key=lambda label: -statistics[label]["IQM"].value)
+    chances = {(a, b): improvement(scores[a], scores[b]) for a, b in itertools.combinations(ranking, 2)}
+    return Comparison(methods, ranges, scores, statistics, chances)
+
+
+def follow_iqm(methods: Methods, ranges: Ranges, x_name: str) -> tuple[Bands, str]:
+    """Each method's IQM during training, and the name of the axis. No bands if some method's runs share no stretch."""
+    curves = {}
+    for label, task in itertools.product(methods, ranges):
+        curves[label, task] = [run.curve for run in methods[label][task].counted if run.curve]
+    if not all(curves.values()):
+        return {}, x_name
+    units = {task: max(curve.xs[-1] for label in methods for curve in curves[label, task]) for task in ranges}
+    if 0 < min(units.values()) < 0.9 * max(units.values()):  # or the longer tasks would lose their ends
+        x_name = f"share of each task's {x_name}"
+    else:
+        units = dict.fromkeys(ranges, 1)
+
+    bands = {}
+    for label in methods:
+        start = max(curve.xs[0] / units[task] for task in ranges for curve in curves[label, task])
+        stop = min(curve.xs[-1] / units[task] for task in ranges for curve in curves[label, task])
+        if start >= stop:
+            return {}, x_name
+        grid = np.linspace(start, stop, 60)
+        scores = []
+        for task, (low, high) in ranges.items():
+            values = np.transpose([np.interp(grid * units[task], *curve) for curve in curves[label, task]])
+            scores.append((values - low) / (high - low))
+        bands[label] = grid, estimate(iqm, scores, 2000)
+    return bands, x_name

@@ -25,14 +25,21 @@ def estimate(statistic: Callable[[Scores], np.ndarray], scores: Scores, resample
     if min(task.shape[-1] for task in scores) < 2:
         return Estimate(value, value * np.nan, value * np.nan)
     options: Any = dict(n_resamples=resamples, batch=200, axis=-1, method="percentile", rng=0)
-    return Estimate(
-        value, *stats.bootstrap(scores, lambda *drawn, axis: statistic(drawn), **options).confidence_interval
-    )
+    result = stats.bootstrap(scores, lambda *drawn, axis: statistic(drawn), **options)
+    return Estimate(value, *result.confidence_interval)
 
 
 def summarise(values: np.ndarray, statistic: str) -> Estimate:
     """On one task, over seeds (axis 0)."""
     return estimate(iqm if statistic == "iqm" else mean, [values.T], 2000)
+
+
+def describe_interval(seed_counts: list[int]) -> str:
+    """What `summarise` gives. For two seeds, the bootstrap's interval is no more than their range."""
+    counts = {count for count in seed_counts if count > 1}
+    if counts == {2}:
+        return "range of the two seeds"
+    return "95% bootstrap interval, or the range where there are two seeds" if 2 in counts else "95% bootstrap interval"
 
 
 def mean(scores: Scores) -> np.ndarray:
@@ -42,9 +49,14 @@ def mean(scores: Scores) -> np.ndarray:
 def iqm(scores: Scores) -> np.ndarray:
     """The mean of all runs but the lowest and the highest quarter, each rounded down to whole runs."""
     pooled = np.concatenate(scores, -1)
-    order, count = pooled.argsort(-1), pooled.shape[-1]
-    weights = np.concatenate([np.full(task.shape[-1], count / len(scores) / task.shape[-1]) for task in scores])[order]
-    kept = np.diff(weights.cumsum(-1).clip(count // 4, count - count // 4), prepend=count // 4)
+    sizes = np.array([task.shape[-1] for task in scores])
+    if sizes.min() == sizes.max():
+        return stats.trim_mean(pooled, 0.25, axis=-1)
+    # trim_mean takes no weights, and a task with fewer runs needs more for each.
+    weights = np.repeat(sizes.mean() / sizes, sizes)
+    order = pooled.argsort(-1)
+    quarter = sizes.sum() // 4
+    kept = np.diff(weights[order].cumsum(-1).clip(quarter, sizes.sum() - quarter), prepend=quarter)
     return np.average(np.take_along_axis(pooled, order, -1), -1, kept)
 
 

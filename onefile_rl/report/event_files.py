@@ -1,12 +1,10 @@
 """Reads one tag from TensorBoard's event files. TensorBoard's own reader decodes every tag, which is far slower."""
 
-import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import google_crc32c
-import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 # A record is a header, an encoded Event, and the Event's checksum.
@@ -18,7 +16,7 @@ RESTART = Event(session_log=SessionLog(status=SessionLog.START)).SerializeToStri
 def read_chart(folder: Path, tag: str) -> dict[int, float]:
     """The tag's values by step, without those that a continued run took back."""
     values: dict[int, float] = {}
-    for event in read_events(folder, [tag.encode(errors="replace"), RESTART]):
+    for event in read_events(folder, tag.encode(errors="replace")):
         if event.HasField("session_log") and event.session_log.status == SessionLog.START:
             values = {step: value for step, value in values.items() if step < event.step}
         for entry in event.summary.value:
@@ -29,46 +27,23 @@ def read_chart(folder: Path, tag: str) -> dict[int, float]:
 
 def list_tags(folder: Path) -> set[str]:
     """The tags of all the run's scalars."""
-    entries = (entry for event in read_events(folder) for entry in event.summary.value)
+    entries = (entry for event in read_events(folder, b"") for entry in event.summary.value)
     return {entry.tag for entry in entries if entry.HasField("simple_value")}
 
 
-def read_events(folder: Path, markers: list[bytes] | None = None) -> Iterator[Event]:
-    """The undamaged events in the order of writing: all, or only those whose bytes hold one of the markers."""
+def read_events(folder: Path, marker: bytes) -> Iterator[Event]:
+    """The restarts, and the events whose bytes hold the marker. Damaged and half-written records are left out."""
     for path in sorted(folder.glob("*tfevents*")):
-        if not path.is_file():
-            continue
         data = path.read_bytes()
-        bounds = record_bounds(data)
-        records = np.arange(len(bounds) - 1) if markers is None else find_records(data, bounds, markers)
-        starts = bounds[records] + HEADER.size
-        ends = bounds[records + 1] - CHECKSUM.size
-        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        last_end = len(data) - CHECKSUM.size
+        start = HEADER.size
+        while start <= last_end:
+            end = start + HEADER.unpack_from(data, start - HEADER.size)[0]
             encoded = data[start:end]
-            if checksum(encoded) == CHECKSUM.unpack_from(data, end)[0]:
+            is_wanted = encoded.find(marker) >= 0 or encoded.endswith(RESTART)
+            if is_wanted and end <= last_end and checksum(encoded) == CHECKSUM.unpack_from(data, end)[0]:
                 yield Event.FromString(encoded)
-
-
-def record_bounds(data: bytes) -> np.ndarray:
-    """Where each whole record starts, and where the last ends. A live or killed run may have written half of one."""
-    framing = HEADER.size + CHECKSUM.size
-    last_start = len(data) - framing
-    read_header = HEADER.unpack_from
-    position = 0
-    bounds = [position]
-    while position <= last_start:
-        position += read_header(data, position)[0] + framing
-        bounds.append(position)
-    if position > len(data):
-        bounds.pop()
-    return np.array(bounds)
-
-
-def find_records(data: bytes, bounds: np.ndarray, markers: list[bytes]) -> np.ndarray:
-    """The indices of the whole records in which a marker starts."""
-    positions = [match.start() for marker in markers for match in re.finditer(re.escape(marker), data)]
-    records = np.unique(np.searchsorted(bounds, positions, side="right") - 1)
-    return records[records < len(bounds) - 1]
+            start = end + CHECKSUM.size + HEADER.size
 
 
 def checksum(encoded: bytes) -> int:

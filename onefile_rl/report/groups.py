@@ -1,128 +1,140 @@
 """Sorts runs into groups, which differ only in their seed."""
 
-import functools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
-from onefile_rl.report.choices import Flags, chosen_flags
-from onefile_rl.report.run_folders import Run
-from onefile_rl.report.script_defaults import read_defaults
+from onefile_rl.report.measures import Metric
+from onefile_rl.report.runs import Flags, RunFolder
 
-# Flags that change how a run is carried out, and not what it learns.
-INCIDENTAL = set(
-    """seed run_dir checkpoint_interval log_interval eval_episodes eval_interval eval_seed capture_video track
-    wandb_project_name wandb_entity cuda torch_deterministic num_threads compile backend dist_timeout
-    num_workers tf32 local_num_envs n_aux_grad_accum old_spaces log_info""".split()
-)
-EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # incidental, unless evaluations are compared
-# The defaults of flags that another script, or an earlier version, lacks: for folders copied without their script.
-NEUTRAL = dict(sync_frac=1, mlp_layers=[], activation="tanh", critic_obs=[], adaptive_kl=None, mask_actions=False)
-NEUTRAL |= dict(eval_env_kwargs={}, layer_norm=False, action_momentum=0, recompute_adv=False, final_gamma=None)
-NEUTRAL |= dict(stagger=False, value_gain=1, clip_apart=False, linear_std=False, damp_rare=False)
+Item = TypeVar("Item")
+
+# The flags that do not affect learning, for older runs, which do not record them as `free`.
+INCIDENTAL = """run_dir checkpoint_interval log_interval log_info eval_episodes eval_interval eval_seed capture_video
+    track wandb_project_name wandb_entity cuda torch_deterministic tf32 num_threads num_workers compile backend
+    dist_timeout n_aux_grad_accum old_spaces""".split()
+EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # these matter only where evaluations are compared
 
 
 @dataclass
 class Group:
     env_id: str
     script: str  # or --exp-name
-    runs: list[Run]
-    settings: Flags  # resolved, without those at a neutral value
-    chosen: Flags | None  # the flags that were given; None if that is unknown
-
-    # Set by `name_groups`.
+    runs: list[RunFolder]
+    settings: Flags
+    chosen: Flags  # the settings that the user chose
     label: str = ""
-    flags: Flags = field(default_factory=dict)  # those in the label
-    other_defaults: Flags = field(default_factory=dict)  # not chosen, yet not the same as in the task's other groups
-
-    @functools.cached_property
-    def values(self) -> Flags:
-        """Every setting that some run of the group has."""
-        return {name: value for run in self.runs for name, value in run.settings.items()}
 
     @property
-    def counted(self) -> list[Run]:
+    def counted(self) -> list[RunFolder]:
         """The runs behind the mean: the finished ones or, while there are none, the rest."""
-        started = [run for run in self.runs if run.score is not None]
-        return [run for run in started if run.is_finished] or started
+        scored = [run for run in self.runs if run.score is not None]
+        return [run for run in scored if run.is_finished] or scored
 
     def finals(self) -> np.ndarray:
         """Each counted run's score, in order of seed."""
-        runs = sorted(self.counted, key=lambda run: run.settings.get("seed", 0))
+        runs = sorted(self.counted, key=lambda run: run.config.args.get("seed") or 0)
         return np.array([run.score for run in runs])
 
     def notes(self, unit: str) -> list[str]:
         counted = self.counted
-        empty = sum(run.score is None for run in self.runs)
-        left_out = len(self.runs) - len(counted) - empty
-        seeds = [run.settings.get("seed") for run in counted]
-        versions = len({run.source for run in counted if run.source})
+        unscored = sum(run.score is None for run in self.runs)
+        empty = sum(run.first_score is None for run in self.runs)
+        unfinished = len(self.runs) - len(counted) - unscored
+        seeds = {run.config.args.get("seed") for run in counted}
         notes = {
-            "unfinished": bool(counted) and not counted[0].is_finished,
+            "unfinished": any(not run.is_finished for run in counted),
             "one seed, so no interval": len(counted) == 1,
-            "a seed is repeated": len(set(seeds)) < len(seeds),
-            f"mixes {versions} versions of the script": versions > 1,
-            f"its defaults differ: {', '.join(spell(self.other_defaults))}": bool(self.other_defaults),
-            f"{left_out} unfinished, not counted": left_out > 0,
+            "a seed is repeated": len(seeds) < len(counted),
+            f"{unfinished} unfinished, not counted": unfinished > 0,
+            f"{unscored - empty} trained on after the last evaluation, not counted": unscored > empty,
             f"{empty} with no {unit}": empty > 0,
         }
         return [note for note, applies in notes.items() if applies]
 
 
-def group_runs(runs: list[Run], is_evaluation: bool = False) -> list[Group]:
+Methods = dict[str, dict[str, Group]]  # each label's groups, by task
+
+
+def describe_method(groups: list[Group], unit: str, titles: dict[str, str]) -> str:
+    """The notes of one label's groups. A note that does not hold on every task names its tasks."""
+    tasks = defaultdict(list)
+    for group in groups:
+        for note in group.notes(unit):
+            tasks[note].append(titles[group.env_id])
+    notes = [note if len(some) == len(groups) else f"{note} ({', '.join(some)})" for note, some in tasks.items()]
+    if len({group.chosen["script_hash"] for group in groups}) > 1:
+        notes.append("its script differs by task")
+    return "; ".join(notes)
+
+
+def count_seeds(groups: list[Group]) -> str:
+    counts = sorted(len(group.counted) for group in groups)
+    return f"{counts[0]} to {counts[-1]}" if counts[0] < counts[-1] else str(counts[0])
+
+
+def group_runs(runs: list[RunFolder], metric: Metric) -> list[Group]:
     """Runs form a group if they have the same task, script and settings, and were given the same flags."""
-    ignored = INCIDENTAL | {"env_id", "exp_name"}
-    if not is_evaluation:
-        ignored |= EVALUATION
-    neutral = neutral_values(runs)
-    groups: list[Group] = []
-    alike: dict[tuple[str, str], list[Group]] = defaultdict(list)  # by task and script
-    choices = [(run, chosen_flags(run)) for run in runs]
-    # Runs with unknown choices come last, so that each can join the only group that has its settings.
-    for run, chosen in sorted(choices, key=lambda pair: pair[1] is None):
-        env_id = run.settings["env_id"]
-        script = script_of(run)
-        settings = {name: x for name, x in run.settings.items() if neutral[script].get(name, ...) != x}
-        settings = without(settings, ignored)
-        if chosen is not None:
-            chosen = without(chosen, ignored)
-        group = find_group(alike[env_id, script], settings, chosen)
-        if group is None:
-            group = Group(env_id, script, [], settings, chosen)
-            alike[env_id, script].append(group)
-            groups.append(group)
-        group.runs.append(run)
-    return sorted(groups, key=lambda group: group.env_id)
+    groups = []
+    for own in split(runs, lambda run: run.config.args.get("exp_name")):
+        script = str(own[0].config.args.get("exp_name"))
+        tasks = split(own, lambda run: run.config.args["env_id"])
+        # Where a run has no record of the flags that were given, the settings that differ stand in for them.
+        differing = {name for task in tasks for name in differing_settings([settings_of(x, metric) for x in task])}
+        for task in tasks:
+            is_recorded = all(run.config.given is not None for run in task)
+            for run in task:
+                settings = settings_of(run, metric)
+                names = set(run.config.given or []) if is_recorded else differing
+                chosen = pick(settings, names) | history_of(run)
+                groups.append(Group(run.config.args["env_id"], script, [run], settings, chosen))
+    alike = split(groups, lambda group: (group.env_id, group.script, group.chosen, group.settings))
+    for first, *others in alike:
+        first.runs += [other.runs[0] for other in others]
+    return sorted((first for first, *_ in alike), key=lambda group: group.env_id)
 
 
-def find_group(groups: list[Group], settings: Flags, chosen: Flags | None) -> Group | None:
-    matches = [group for group in groups if group.settings == settings]
-    if chosen is None and len(matches) == 1:
-        return matches[0]
-    return next((group for group in matches if group.chosen == chosen), None)
+def settings_of(run: RunFolder, metric: Metric) -> Flags:
+    """The flags that can change the metric, apart from the task and the seed."""
+    ignored = {*(run.config.free or INCIDENTAL), *EVALUATION, "env_id", "exp_name", "seed", "local_num_envs"}
+    ignored.discard("total_timesteps")
+    if metric.unit == "evaluation":
+        ignored -= EVALUATION
+    return pick(run.config.args, run.config.args.keys() - ignored)
 
 
-def neutral_values(runs: list[Run]) -> dict[str, Flags]:
-    """For each script, the values that are the same as to come from a release without the flag."""
-    shared: dict[str, set[str]] = {}  # the flags that every run of a script has
-    for run in runs:
-        shared.setdefault(script_of(run), set(run.settings)).intersection_update(run.settings)
-    neutral = {script: dict(NEUTRAL) for script in shared}
-    for run in runs:
-        script = script_of(run)
-        for name, value in without(read_defaults(run.source), shared[script]).items():
-            neutral[script].setdefault(name, value)  # only one, or runs with two different defaults would be pooled
-    return neutral
+def history_of(run: RunFolder) -> Flags:
+    """What tells runs apart though it is no flag. Under an earlier budget, the learning rate had another schedule."""
+    history = {"script_hash": run.script_hash}
+    if run.config.earlier_budgets:
+        history["earlier_budgets"] = "+".join(map(str, run.config.earlier_budgets))
+    return history
 
 
-def script_of(run: Run) -> str:
-    return str(run.settings.get("exp_name"))
+def differing_settings(every: list[Flags]) -> set[str]:
+    """Of the flags that all have, those that differ. The name of a preset stands for all that follows from it."""
+    presets = split(every, lambda settings: settings.get("preset"))
+    names = {name for alike in presets for name in differences(alike) if all(name in settings for settings in alike)}
+    return names | {"preset"} if len(presets) > 1 else names
 
 
-def without(settings: Flags, names: set[str]) -> Flags:
-    return {name: value for name, value in settings.items() if name not in names}
+def differences(every: list[Flags]) -> set[str]:
+    """The names that are missing from some, or whose values are not all the same."""
+    names = {name for flags in every for name in flags}
+    return {name for name in names if any(name not in flags or flags[name] != every[0][name] for flags in every)}
 
 
-def spell(settings: Flags) -> list[str]:
-    return [f"{name.replace('_', '-')}={value}" for name, value in settings.items()]
+def pick(flags: Flags, names: set[str]) -> Flags:
+    return {name: flags[name] for name in sorted(names) if name in flags}
+
+
+def split(items: list[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
+    """Lists of the items with equal keys, in order of first appearance. A key need not be hashable."""
+    keys = [key(item) for item in items]
+    parts = defaultdict(list)
+    for item, own_key in zip(items, keys, strict=True):
+        parts[keys.index(own_key)].append(item)
+    return list(parts.values())

@@ -10,23 +10,25 @@ import argparse
 import io
 import math
 import sys
-import tempfile
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 
+from onefile_rl.errors import UsageError
 from onefile_rl.report.aggregate_figure import PANELS
-from onefile_rl.report.errors import InputError
 from onefile_rl.report.figures import STYLE
 from onefile_rl.report.groups import group_runs
-from onefile_rl.report.measures import Metric, choose_metric, measure
-from onefile_rl.report.naming import name_groups
+from onefile_rl.report.measures import choose_metric, measure
 from onefile_rl.report.reports import report_across_tasks, report_each_task
-from onefile_rl.report.run_folders import Run, read_runs
+from onefile_rl.report.runs import read_runs
 from onefile_rl.report.table_formats import FORMATS, as_markdown
-from onefile_rl.window import REMEDY, WIDEST, read_window
+from onefile_rl.window import read_window
 
-WINDOW_HELP = "values to average, or 5%% of the steps; default: 100 episodes, 1 evaluation or 10 charted points"
+MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+WINDOW_HELP = """values to average, or 5%% of the steps; default: 100 episodes, 1 evaluation or 10 charted points,
+    but at most the last 10%% of the steps"""
+NORMALIZE_HELP = "the scores that --aggregate counts as 0 and 1; default: a task's untrained score, and its best run's"
 
 
 def score_range(text: str) -> tuple[str, tuple[float, float]]:
@@ -52,18 +54,10 @@ def parse_args() -> argparse.Namespace:
     add("--x", choices=["steps", "seconds"], default="steps", help="default: steps")
     add("--statistic", choices=["mean", "iqm"], default="mean", help="over seeds; default: mean")
     add("--window", type=read_window, metavar="N", help=WINDOW_HELP)
-    add("--label", nargs="+", action="extend", default=[], metavar="OLD=NEW", help="OLD is a label, folder or env id")
+    add("--label", metavar="OLD=NEW", help="OLD is a label, folder or env id", **MANY)
     add("--aggregate", action="store_true", help="compare methods across tasks: IQM, profiles and more")
     add("--panel", choices=PANELS, help="draw only this panel of --aggregate; curve is the IQM during training")
-    add(
-        "--normalize",
-        type=score_range,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="ID=LOW:HIGH",
-        help="the scores that --aggregate counts as 0 and 1; default: those of a task's worst run and its best",
-    )
+    add("--normalize", type=score_range, metavar="ID=LOW:HIGH", help=NORMALIZE_HELP, **MANY)
     args = parser.parse_args()
     if args.out and args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         parser.error("--out must end in .png, .pdf or .svg")
@@ -89,28 +83,17 @@ def write(path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     except OSError as error:
-        raise InputError(f"cannot write {path} ({error}): choose another place") from error
+        raise UsageError(f"cannot write {path} ({error}): choose another place") from error
 
 
-def warn_of_lag(runs: list[Run], metric: Metric) -> None:
-    wide = [run.coverage for run in runs if run.coverage and run.coverage > WIDEST]
-    if wide and not metric.window.share:
-        problem = f"the last {metric.window.size} {metric.unit}s cover up to {max(wide):.0%} of a run"
-        print(f"Note: {problem}, so final scores lag: {REMEDY}", file=sys.stderr)
-
-
-def make_report(args: argparse.Namespace, scratch: Path) -> None:
+def make_report(args: argparse.Namespace) -> None:
     metric = choose_metric(args.metric, args.window)
     runs = read_runs(args.folders)
-    x = "global_step" if args.x == "steps" else "seconds"
-    measure(runs, metric, x, scratch if args.out else None)
-    groups = group_runs(runs, metric.is_evaluation)
-    name_groups(groups)
+    measure(runs, metric, args.x)
     make = report_across_tasks if args.aggregate else report_each_task
-    report = make(groups, sorted({group.env_id for group in groups}), metric, args)
+    report = make(group_runs(runs, metric), metric, args)
 
     print(as_markdown(report.tables, report.table_caption), end="")
-    warn_of_lag(runs, metric)
     if args.table:
         write(args.table, FORMATS[args.table.suffix.lower()](report.tables, report.table_caption).encode())
     if args.out:
@@ -122,11 +105,9 @@ def make_report(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> int:
-    args = parse_args()
     try:
-        with tempfile.TemporaryDirectory(prefix="onefile-plot-") as scratch:
-            make_report(args, Path(scratch))
-    except (InputError, OSError) as error:
+        make_report(parse_args())
+    except (UsageError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     return 0

@@ -1,27 +1,24 @@
-"""The plot tool's two reports: on each task, and across tasks."""
+"""The plot tool's two reports, with their captions: on each task, and across tasks."""
 
-import math
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from matplotlib.figure import Figure
 
-from onefile_rl.report.aggregate import Comparison, Ranges, compare
-from onefile_rl.report.aggregate_figure import draw_comparison, draw_panel
+from onefile_rl.errors import UsageError
+from onefile_rl.report.aggregate import Ranges, choose_ranges, compare
+from onefile_rl.report.aggregate_figure import draw_comparison
 from onefile_rl.report.curve_figure import draw_curves, loose_curves
-from onefile_rl.report.errors import InputError
-from onefile_rl.report.estimates import summarise
-from onefile_rl.report.figures import COLUMN, PAGE
-from onefile_rl.report.groups import Group
-from onefile_rl.report.labels import apply_labels, by_label, find_env
+from onefile_rl.report.estimates import describe_interval
+from onefile_rl.report.groups import Group, Methods, count_seeds, describe_method
+from onefile_rl.report.labels import apply_labels, find_tasks, join_methods, label_groups
 from onefile_rl.report.measures import Metric
-from onefile_rl.report.methods import find_methods
-from onefile_rl.report.naming import describe_unnamed
-from onefile_rl.report.pivot import describe_seeds, make_row, pivot
-from onefile_rl.report.progress import follow_iqm
-from onefile_rl.report.table_formats import Minutes, Table
+from onefile_rl.report.table_formats import Table
+from onefile_rl.report.tables import list_groups, list_methods, pivot, pivot_row
+
+BOLD = " The highest of each row is in bold."
 
 
 class Report(NamedTuple):
@@ -31,99 +28,68 @@ class Report(NamedTuple):
     figure_caption: str
 
 
-def title_of(env_id: str) -> str:
-    """Without its module, unless that leaves only the name of a function, such as `make`."""
-    name = env_id.rpartition(":")[2]
-    return env_id if name.isidentifier() and name.islower() else name
-
-
-def describe_statistic(statistic: str, metric: Metric) -> str:
-    name = "Interquartile mean" if statistic == "iqm" else "Mean"
-    return f"{name} over seeds of {metric.describe()}; 95% bootstrap interval."
-
-
-def report_each_task(groups: list[Group], env_ids: list[str], metric: Metric, args: Namespace) -> Report:
-    env_names = apply_labels(args.label, groups, env_ids)
-    if args.label:
-        by_label(groups)  # refuses one name for two curves in a panel
-    titles = {env_id: env_names.get(env_id, title_of(env_id)) for env_id in env_ids}
-    caption = describe_statistic(args.statistic, metric) + describe_unnamed(groups)
+def report_each_task(groups: list[Group], metric: Metric, args: Namespace) -> Report:
+    also_set = label_groups(groups)
+    titles = apply_labels(args.label, groups)
+    methods = join_methods(groups)
+    notes = collect_notes(methods, metric, titles)
+    caption = describe_statistic(groups, metric, args.statistic) + also_set
     figure_caption = caption
     if any(loose_curves(group) for group in groups):
         figure_caption += " Dotted lines are single runs that are not counted."
 
     if args.pivot:
-        table = pivot(by_label(groups), titles, args.statistic)
-        caption += describe_seeds(by_label(groups), titles, metric.unit)
+        table = pivot(methods, titles, args.statistic)
+        caption += f" Seeds in a cell: {count_seeds(groups)}.{BOLD}{spell_notes(notes)}"
     else:
-        table = list_groups(groups, env_names, metric, args.statistic)
-
-    def draw() -> Figure:
-        return draw_curves(groups, titles, metric, args.x, args.statistic, args.width)
-
+        table = list_groups(groups, titles, metric, args.statistic)
+    draw = partial(draw_curves, methods, titles, notes, metric, args.x, args.statistic, args.width)
     return Report([table], caption, draw, figure_caption)
 
 
-def list_groups(groups: list[Group], env_names: dict[str, str], metric: Metric, statistic: str) -> Table:
-    table = []
-    for group in groups:
-        finals = group.finals()
-        centre, low, high = summarise(finals, statistic) if len(finals) else [math.nan] * 3
-        seconds = [run.seconds for run in group.counted if run.seconds is not None]
-        row = {
-            "Environment": env_names.get(group.env_id, group.env_id),
-            "Settings": group.label,
-            "Seeds": len(finals),
-            f"Final {metric.title}": centre,
-            "95% interval": (low, high),
-            "Each seed": list(finals),
-            "Minutes a run": Minutes(np.median(seconds) / 60 if seconds else math.nan),
-            "Notes": "; ".join(group.notes(metric.unit)),
-        }
-        table.append(row)
-    return table
-
-
-def report_across_tasks(groups: list[Group], env_ids: list[str], metric: Metric, args: Namespace) -> Report:
-    ranges: Ranges = {}
+def report_across_tasks(groups: list[Group], metric: Metric, args: Namespace) -> Report:
+    also_set = label_groups(groups)
+    titles = apply_labels(args.label, groups)
+    given: Ranges = {}
     for name, bounds in args.normalize:
-        if not find_env(name, env_ids):
-            raise InputError(f"--normalize names {name}, which no run used: give any of {', '.join(env_ids)}")
-        ranges |= dict.fromkeys(find_env(name, env_ids), bounds)
-    found = find_methods(groups)
-    env_names = apply_labels(args.label, found, env_ids)
-    methods = by_label(found)
-    comparison = compare(methods, ranges, metric, env_names)
-    caption = comparison.caption + describe_unnamed(groups)
-    figure_caption = caption + "".join(f" {label}: {note}." for label, note in comparison.notes.items() if note)
+        if not (tasks := find_tasks(name, list(titles))):
+            raise UsageError(f"--normalize names {name}, which no run used: give any of {', '.join(titles)}")
+        given |= dict.fromkeys(tasks, bounds)
+    ranges, remarks = choose_ranges(join_methods(groups), given, titles)
+    groups = [group for group in groups if group.env_id in ranges]
+    methods = join_methods(groups)
+    comparison = compare(methods, ranges)
+
+    scope = f"Across {len(ranges)} tasks"
+    interval = "95% stratified bootstrap intervals"
+    if len(ranges) == 1:
+        scope = "On 1 task"
+        interval = describe_interval([len(group.counted) for group in groups])
+    seeds = f"Seeds a task: {count_seeds(groups)}."
+    caption = f"{scope}; a run's score is {metric.describe()}; {interval}. {seeds} {remarks}{also_set}"
+    notes = collect_notes(methods, metric, titles)
+    figure_caption = caption + spell_notes(notes)
 
     if args.pivot:
-        titles = {task: env_names.get(task, title_of(task)) for task in comparison.ranges}
+        table = pivot(methods, {task: titles[task] for task in ranges}, args.statistic)
         iqms = {label: statistics["IQM"] for label, statistics in comparison.statistics.items()}
-        tables = [[*pivot(methods, titles, args.statistic), make_row("Normalised IQM", iqms, list(methods))]]
-        caption = f"{describe_statistic(args.statistic, metric)} Last row: {caption}"
-        caption += describe_seeds(methods, titles, metric.unit)
+        tables = [[*table, pivot_row("Normalised IQM", iqms, list(methods))]]
+        caption = f"{describe_statistic(groups, metric, args.statistic)}{BOLD} Last row: {figure_caption}"
     else:
-        tables = list_methods(comparison)
-
-    def draw() -> Figure:
-        progress = follow_iqm(methods, comparison.ranges, args.x)
-        if args.panel:
-            return draw_panel(args.panel, comparison, progress, args.width or COLUMN)
-        return draw_comparison(comparison, progress, args.width or PAGE)
-
+        tables = list_methods(comparison, notes)
+    draw = partial(draw_comparison, comparison, args.panel, args.x, args.width)
     return Report(tables, caption, draw, figure_caption)
 
 
-def list_methods(comparison: Comparison) -> list[Table]:
-    summary = [
-        {
-            "Method": label,
-            "Runs": sum(map(len, scores)),
-            **comparison.statistics[label],
-            "Notes": comparison.notes[label],
-        }
-        for label, scores in comparison.scores.items()
-    ]
-    pairs = [{"Method": a, "Against": b, "Probability of improvement": x} for (a, b), x in comparison.chances.items()]
-    return [summary, pairs] if pairs else [summary]
+def describe_statistic(groups: list[Group], metric: Metric, statistic: str) -> str:
+    name = "Interquartile mean" if statistic == "iqm" else "Mean"
+    interval = describe_interval([len(group.counted) for group in groups])
+    return f"{name} over seeds of {metric.describe()}; {interval}."
+
+
+def collect_notes(methods: Methods, metric: Metric, titles: dict[str, str]) -> dict[str, str]:
+    return {label: describe_method(list(groups.values()), metric.unit, titles) for label, groups in methods.items()}
+
+
+def spell_notes(notes: dict[str, str]) -> str:
+    return "".join(f" {label}: {note}." for label, note in notes.items() if note)

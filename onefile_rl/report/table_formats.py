@@ -1,122 +1,82 @@
 """Writes tables as Markdown, CSV or LaTeX. In each, a name stays text and a number stays a number."""
 
 import csv
-import io
-import math
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from onefile_rl.report.estimates import Estimate
+import pandas as pd
 
-# A cell is text, a number, an Estimate, a Score, an interval as a tuple, or a list of numbers. NaN leaves it empty.
-Table = list[dict[str, Any]]
 LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {sign: "{" + sign + "}" for sign in "[]*`"}
 LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}"}
+EACH_SEED = "Each seed"  # a column that is too wide for a page
 
 
-class Minutes(float):
-    """Shown to one decimal."""
+class Numbers(NamedTuple):
+    """A cell that is not a name."""
+
+    text: str
+    exact: dict[str, float]  # for CSV, by what each adds to the column's heading
+    is_best: bool = False  # then its first number is bold
 
 
-class Score(NamedTuple):
-    """An estimate that is compared with the others in its row."""
-
-    estimate: Estimate
-    decimals: int
-    is_best: bool
+Table = list[dict[str, str | Numbers]]
 
 
-def number(x: float) -> str:
-    return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
-
-
-def spell(cell: Any, escape: Callable[[str], str], digits: Callable[[str], str] = str, bold: str = "**{}**") -> str:
-    match cell:
-        case Score(estimate, decimals, is_best):
-            value, low, high = (digits(f"{x:z,.{decimals}f}") for x in estimate)
-            shown = bold.format(value) if is_best else value
-            return shown if math.isnan(estimate.low) else f"{shown} [{low}, {high}]"
-        case str():
-            return escape(" ".join(cell.splitlines()))
-        case Minutes():
-            return "" if math.isnan(cell) else f"{cell:.1f}"
-        case Estimate(value, low, high):  # normalised, so three decimals suit them all
-            return digits(f"{value:.3f}" + ("" if math.isnan(low) else f" ({low:.3f} to {high:.3f})"))
-        case tuple():
-            low, high = cell
-            return "" if math.isnan(low) else digits(f"{number(low)} to {number(high)}")
-        case list():
-            return " / ".join(map(number, cell)) if len(cell) <= 10 else ""
-    return "" if math.isnan(cell) else digits(number(cell))
+def markdown_cell(cell: str | Numbers) -> str:
+    if isinstance(cell, Numbers):
+        return re.sub(r"^\S+", r"**\g<0>**", cell.text) if cell.is_best else cell.text
+    # Only what would be read as markup is escaped, as the table is also read in a terminal.
+    markup = r"[\\|*`<~]|\](?=\()|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])"
+    if cell.count("$") > 1:
+        markup += r"|\$"
+    return re.sub(markup, r"\\\g<0>", " ".join(cell.splitlines()))
 
 
 def as_markdown(tables: list[Table], caption: str) -> str:
-    def escape(text: str) -> str:
-        """Only what would be read as markup, as the table is also read in a terminal."""
-        markup = r"[\\|*`<~]|\](?=\()|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])" + r"|\$" * (text.count("$") > 1)
-        return re.sub(markup, r"\\\g<0>", text)
-
     lines = []
     for table in tables:
-        rows = [list(table[0]), ["---"] * len(table[0]), *(row.values() for row in table)]
-        lines += ["| " + " | ".join(spell(cell, escape) for cell in row) + " |" for row in rows] + [""]
-    return "\n".join([*lines, escape(caption), ""])
+        headings = list(table[0])
+        for row in [headings, ["---"] * len(headings), *(row.values() for row in table)]:
+            lines.append("| " + " | ".join(map(markdown_cell, row)) + " |")
+        lines.append("")
+    return "\n".join([*lines, markdown_cell(caption), ""])
+
+
+def latex_cell(cell: str | Numbers) -> str:
+    if isinstance(cell, Numbers):
+        text = cell.text.replace("-", "$-$")
+        return re.sub(r"^\S+", r"\\textbf{\g<0>}", text) if cell.is_best else text
+    text = " ".join(cell.splitlines()).translate(str.maketrans(LATEX))
+    return re.sub("-(?=-)", "-{}", text)
 
 
 def as_latex(tables: list[Table], caption: str) -> str:
-    def escape(text: str) -> str:
-        return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(LATEX)))
-
-    def digits(text: str) -> str:
-        return text.replace("-", "$-$")
-
-    def line(cells: list[Any]) -> str:
-        return " & ".join(spell(cell, escape, digits, r"\textbf{{{}}}") for cell in cells) + r" \\"
-
-    lines = [r"% Needs \usepackage{booktabs}.", f"% {spell(caption, escape)}"]
+    parts = [r"% Needs \usepackage{booktabs}.", f"% {latex_cell(caption)}"]
     for table in tables:
-        # To fit a page: no column for each seed's score, and none that is empty.
-        titles = [
-            x for x, cell in table[0].items() if not isinstance(cell, list) and any(row[x] != "" for row in table)
-        ]
-        columns = "".join("l" if all(isinstance(row[title], str) for row in table) else "r" for title in titles)
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(titles), r"\midrule"]
-        lines += [*(line([row[title] for title in titles]) for row in table), r"\bottomrule", r"\end{tabular}", ""]
-    return "\n".join(lines)
+        headings = [name for name in table[0] if name != EACH_SEED and any(row[name] for row in table)]
+        alignment = "".join("l" if all(isinstance(row[name], str) for row in table) else "r" for name in headings)
+        frame = pd.DataFrame(table)[headings].map(latex_cell).rename(columns=latex_cell)
+        parts.append(frame.style.hide().to_latex(column_format=alignment, hrules=True))
+    return "\n".join(parts)
+
+
+def csv_cells(row: dict[str, str | Numbers]) -> dict[str, str | float]:
+    cells: dict[str, str | float] = {}
+    for heading, cell in row.items():
+        if isinstance(cell, Numbers):
+            cells |= {heading + suffix: value for suffix, value in cell.exact.items()}
+        else:  # a spreadsheet would run some names as formulas
+            cells[heading] = "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return cells
 
 
 def as_csv(tables: list[Table], caption: str) -> str:
     """One rectangle, with each number unrounded in a cell of its own, and so without the caption."""
-
-    def split(title: str, cell: Any) -> dict[str, Any]:
-        match cell:
-            case Score():
-                return split(title, cell.estimate)
-            case Estimate():
-                return dict(zip([title, f"{title} low", f"{title} high"], cell, strict=True))
-            case tuple((low, high)):
-                return {f"{title} low": low, f"{title} high": high}
-            case list():
-                return {f"{title} ({index})": x for index, x in enumerate(cell, 1)}
-        return {title: cell}
-
-    def plain(cell: Any) -> Any:
-        if isinstance(cell, str):  # a spreadsheet would run it as a formula
-            return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-        return cell if isinstance(cell, int) else "" if math.isnan(cell) else float(cell)
-
-    rows = [
-        {name: plain(x) for title, cell in row.items() for name, x in split(title, cell).items()}
-        for table in tables
-        for row in table
-    ]
-    titles = list(dict.fromkeys(title for row in sorted(rows, key=len, reverse=True) for title in row))
-    writer = csv.DictWriter(text := io.StringIO(), titles, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    rows = [csv_cells(row) for table in tables for row in table]
+    headings = dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row)
+    frame = pd.DataFrame(rows, columns=list(headings), dtype=object)
+    return frame.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 
 FORMATS = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
