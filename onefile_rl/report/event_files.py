@@ -1,7 +1,9 @@
 """Reads one tag from TensorBoard's event files. TensorBoard's own reader decodes every tag, which is far slower."""
 
+import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import google_crc32c
@@ -11,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 HEADER = struct.Struct("<Q4x")  # the Event's size, and the checksum of that
 CHECKSUM = struct.Struct("<I")
 RESTART = Event(session_log=SessionLog(status=SessionLog.START)).SerializeToString()
+SCALAR = b"\x15"  # in an encoded Event, this comes before each `simple_value`
 
 
 def read_chart(folder: Path, tag: str) -> dict[int, float]:
@@ -27,7 +30,7 @@ def read_chart(folder: Path, tag: str) -> dict[int, float]:
 
 def list_tags(folder: Path) -> set[str]:
     """The tags of all the run's scalars."""
-    entries = (entry for event in read_events(folder, b"") for entry in event.summary.value)
+    entries = (entry for event in read_events(folder, SCALAR) for entry in event.summary.value)
     return {entry.tag for entry in entries if entry.HasField("simple_value")}
 
 
@@ -35,15 +38,26 @@ def read_events(folder: Path, marker: bytes) -> Iterator[Event]:
     """The restarts, and the events whose bytes hold the marker. Damaged and half-written records are left out."""
     for path in sorted(folder.glob("*tfevents*")):
         data = path.read_bytes()
-        last_end = len(data) - CHECKSUM.size
-        start = HEADER.size
-        while start <= last_end:
-            end = start + HEADER.unpack_from(data, start - HEADER.size)[0]
-            encoded = data[start:end]
-            is_wanted = encoded.find(marker) >= 0 or encoded.endswith(RESTART)
-            if is_wanted and end <= last_end and checksum(encoded) == CHECKSUM.unpack_from(data, end)[0]:
+        positions = [match.start() for part in (marker, RESTART) for match in re.finditer(re.escape(part), data)]
+        for record in find_records(data, sorted(positions)):
+            encoded = record[HEADER.size : -CHECKSUM.size]
+            if record.endswith(CHECKSUM.pack(checksum(encoded))):
                 yield Event.FromString(encoded)
-            start = end + CHECKSUM.size + HEADER.size
+
+
+def find_records(data: bytes, positions: list[int]) -> Iterator[bytes]:
+    """The records in which the positions lie, once each. Of the others, only the headers are read."""
+    read_header = HEADER.unpack_from
+    framing = HEADER.size + CHECKSUM.size
+    end = 0
+    with suppress(struct.error):  # the file ends within a header
+        for position in positions:
+            if position < end:
+                continue
+            while end <= position:
+                start = end
+                end += read_header(data, start)[0] + framing
+            yield data[start:end]
 
 
 def checksum(encoded: bytes) -> int:
