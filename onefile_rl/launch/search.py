@@ -1,95 +1,94 @@
-"""A search for the best flags. Optuna stores, samples and prunes the trials, and this keeps their runs going."""
+"""The tuner's search. Optuna stores, samples and prunes the trials, and this keeps their runs going."""
 
 import hashlib
 import itertools
 import json
 import math
-import re
 import shlex
 import sqlite3
 import sys
 import tempfile
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, Trial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
 
-from onefile_rl.launch.disk import REMEDY
-from onefile_rl.launch.jobs import UsageError, last_lines
-from onefile_rl.launch.trials import QUARTERS, SUMMARY_WINDOW, Pool, Run
-from onefile_rl.window import REMEDY as SHORTER_WINDOW
-from onefile_rl.window import WIDEST
+from onefile_rl.errors import UsageError
+from onefile_rl.launch.jobs import shell_line
+from onefile_rl.launch.pool import Pool
+from onefile_rl.launch.scores import ScoredJob, print_scores
+from onefile_rl.system import write_atomically
+from onefile_rl.window import Window
 
+DEFAULT_WINDOW = Window(share=0.05)
+QUARTERS = 4  # a trial is compared with the others after each quarter of a run
 PATIENCE = 8  # if so many trials fail from the start, the fault is not in their values
-MISSPELT = re.compile(r"Unrecognized option|Error: (cannot find )?--env-id")  # of these, one is enough
+STORAGE_ERRORS = SQLAlchemyError, optuna.exceptions.StorageInternalError
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
 
-@contextmanager
-def storage_errors(out: Path) -> Iterator[None]:
-    """Explains a study.db that cannot be written. SQLAlchemy and Optuna each wrap SQLite's error in their own."""
-    try:
-        yield
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, sqlite3.OperationalError):
-            cause = cause.__cause__ or cause.__context__
-        if not getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
-            raise
-        raise UsageError(f"cannot write {out}/search/study.db ({cause}): if the disk is full, {REMEDY}") from error
+def setting_of(trial: Trial | FrozenTrial) -> dict[str, Any]:
+    return {name: json.loads(x) if isinstance(x, str) else x for name, x in sorted(trial.params.items())}
 
 
 class Search:
     def __init__(self, args: Namespace, pool: Pool) -> None:
-        self.args, self.pool, self.folder = args, pool, args.out / "search"
-        self.active: dict[Trial, list[Run]] = {}
-        self.reported: dict[Trial, int] = {}
+        self.args = args
+        self.pool = pool
+        self.folder = args.out / "search"
+        self.script_bytes = args.script.read_bytes()
+        self.active: dict[Trial, list[ScoredJob]] = {}
+        self.reported: dict[Trial, int] = {}  # the last step, counted in quarters of a run
         if (self.folder / "abandoned").exists():  # it has no score to keep, and the corrected command needs the room
             self.folder.rename(tempfile.mkdtemp(prefix="abandoned-", dir=args.out))
         self.folder.mkdir(exist_ok=True)
-        # A path inside the URL would be cut at a question mark.
-        connect = {"creator": lambda: sqlite3.connect(self.folder / "study.db")}
-        try:
-            self.storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connect)
-        except Exception as error:  # SQLAlchemy's, Alembic's or Optuna's own
-            cause = str(error).splitlines()[0]
-            raise UsageError(f"cannot open {self.folder}/study.db ({cause}): restore it, or use a new --out") from error
-        # Keep the best three quarters, and judge none before half of a run and a quarter of the trial is done.
-        warmup = max(QUARTERS // 2, len(args.seeds) * len(args.envs) * QUARTERS // 4)
-        self.pruner = optuna.pruners.PercentilePruner(75, n_startup_trials=5, n_warmup_steps=warmup, n_min_trials=5)
+        connect = {"creator": lambda: sqlite3.connect(self.folder / "study.db")}  # a URL would end at a question mark
+        self.storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connect)
         self.study = optuna.create_study(
             storage=self.storage, study_name="tune", direction="maximize", load_if_exists=True
         )
         self.check_same_search()
+        # Keep the best three quarters, and prune none before half of a run and a quarter of the trial is done.
+        warmup = max(QUARTERS // 2, len(args.seeds) * len(args.envs))
+        self.pruner = optuna.pruners.PercentilePruner(75, n_startup_trials=5, n_warmup_steps=warmup, n_min_trials=5)
 
     def check_same_search(self) -> None:
+        """Also settles `args.window`: if none is given, a stored search keeps its own."""
         args = self.args
-        ours = {"--space": dict(args.space), "--seeds": args.seeds, "--envs": args.envs, "--score": args.score}
-        ours |= {"the script's flags": args.command[1:], "the script": hashlib.sha256(self.pool.source).hexdigest()}
-        ours["--window"] = args.window
-        if "request" not in self.study.user_attrs:
-            self.study.set_user_attr("request", {"parts": ours, "words": shlex.join(sys.argv[1:])})
-        request = self.study.user_attrs["request"]
-        for name, theirs in ({"--window": list(SUMMARY_WINDOW)} | request["parts"]).items():  # 0.2.0 had none
-            if json.loads(json.dumps(ours[name])) != theirs:
+        stored = self.study.user_attrs.get("request")
+        if stored:
+            stored["parts"].setdefault("--window", [100, 0.0])  # the first searches had no choice
+        args.window = args.window or (Window(*stored["parts"]["--window"]) if stored else DEFAULT_WINDOW)
+        parts = {
+            "--space": args.space,
+            "--seeds": args.seeds,
+            "--envs": args.envs,
+            "--score": args.score,
+            "--window": args.window,
+            "the script's flags": args.flags,
+            "the script": hashlib.sha256(self.script_bytes).hexdigest(),
+        }
+        if not stored:
+            self.study.set_user_attr("request", {"parts": parts, "words": shlex.join(sys.argv[1:])})
+            return
+        for name, value in json.loads(json.dumps(parts)).items():
+            if value != stored["parts"][name]:
                 raise UsageError(
                     f"{args.out} holds a search that differs in {name}: use a new --out. To continue that one, use "
-                    f"the script that is stored with each of its runs, and:\n    {request['words']}"
+                    f"the script that is stored with each of its runs, and:\n    {stored['words']}"
                 )
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self.study.get_trials(deepcopy=False, states=states or None)
 
     def run(self) -> FrozenTrial:
-        """Go on until --trials trials have ended, and return the best."""
+        """Goes on until --trials trials have ended, and returns the best."""
         study_id = self.storage.get_study_id_from_name("tune")
         for stopped in self.trials(TrialState.RUNNING):
             trial_id = self.storage.get_trial_id_from_study_id_trial_number(study_id, stopped.number)
@@ -100,67 +99,68 @@ class Search:
             while count < self.args.trials and len(self.active) < len(self.pool.slots):
                 self.begin(self.study.ask())
                 count += 1
-            # Each trial goes a run at a time, so that pruning wastes nothing. Slots to spare take later runs.
-            unfinished = [[run for run in runs if not run.is_over] for runs in self.active.values()]
-            self.pool.fill(run for turn in itertools.zip_longest(*unfinished) for run in turn if run)
-            self.pool.wait()
+            # Each trial goes a run at a time, so that pruning wastes nothing. Spare slots take later runs.
+            unfinished = [[job for job in jobs if not job.is_over] for jobs in self.active.values()]
+            self.advance([job for turn in itertools.zip_longest(*unfinished) for job in turn if job])
             for trial in list(self.active):
-                self.judge(trial)
+                self.update(trial)
         if not self.trials(TrialState.COMPLETE):
             raise self.abandon("every trial failed: see their logs, and correct the script, its flags or --space")
         self.save_best()
         return self.study.best_trial
 
+    def advance(self, jobs: list[ScoredJob]) -> None:
+        """Starts the first of these unfinished jobs, and scores those that end in the next moment."""
+        if not all(self.pool.slots) and self.args.script.read_bytes() != self.script_bytes:
+            raise UsageError(f"{self.args.script} changed during the search: restore it from a run's folder to go on")
+        self.pool.fill(jobs)
+        ended = self.pool.poll()
+        for job in jobs:
+            if job in ended:
+                job.finish()
+
     def begin(self, trial: Trial) -> None:
-        """Choose its values, or recall them. Seeding by its number keeps a continued search from repeating itself."""
+        """Samples its values, or recalls them. Seeding by its number keeps a continued search from repeating itself."""
         self.study.sampler = optuna.samplers.TPESampler(seed=trial.number, multivariate=True, constant_liar=True)
-        for name, axis in self.args.space:
+        for name, axis in self.args.space.items():
             if isinstance(axis, list):
                 trial.suggest_categorical(name, axis)
+            elif isinstance(axis.low, int):
+                trial.suggest_int(name, axis.low, axis.high, log=axis.log)
             else:
-                suggest: Any = trial.suggest_int if isinstance(axis.low, int) else trial.suggest_float
-                suggest(name, axis.low, axis.high, log=axis.log)
-        params = trial.params
-        # The sampler may well propose a setting twice, and the same seeds would only give the same runs again.
-        twin = next((other for other in self.trials(TrialState.COMPLETE) if other.params == params), trial)
-        folder, flags = self.folder / f"trial-{twin.number}", self.flags(trial)
+                trial.suggest_float(name, axis.low, axis.high, log=axis.log)
+        # A setting that comes twice uses the first one's runs, which the same seeds would only repeat.
+        first = next((other for other in self.trials(TrialState.COMPLETE) if other.params == trial.params), trial)
+        folder = self.folder / f"trial-{first.number}"
         pairs = itertools.product(self.args.seeds, self.args.envs)
-        self.active[trial] = [Run(self.args, folder, flags, task, seed) for seed, task in pairs]
+        self.active[trial] = [ScoredJob(self.args, folder, setting_of(trial), task, seed) for seed, task in pairs]
         self.reported[trial] = self.trials()[trial.number].last_step or 0
 
-    def flags(self, trial: Trial | FrozenTrial) -> dict[str, Any]:
-        """Optuna holds each choice as JSON text, as it cannot hold lists and objects."""
-        return {name: json.loads(x) if isinstance(x, str) else x for name, x in sorted(trial.params.items())}
-
-    def judge(self, trial: Trial) -> None:
-        runs = self.active[trial]
-        if failed := next((run for run in runs if run.failure), None):
+    def update(self, trial: Trial) -> None:
+        """Reports its new scores, and ends it if it has failed, is pruned or is complete."""
+        jobs = self.active[trial]
+        if failed := next((job for job in jobs if job.failure), None):
             trial.set_user_attr("failure", failed.failure)
             self.end(trial, None, "failed", f"  ({failed.failure}; see {failed.log})")
-            self.check_for_hope(failed)
+            self.stop_if_all_fail(failed)
             return
-        scores = [run.score for run in runs if run.score is not None]
-        while (step := self.reported[trial] + 1) <= len(runs) * QUARTERS:
+        scores = [job.score for job in jobs if job.score is not None]
+        last_step = len(jobs) * QUARTERS
+        for step in range(self.reported[trial] + 1, last_step + 1):
             # A step stands for the same tasks, seeds and share of the budget in every trial.
             index, quarter = divmod(step - 1, QUARTERS)
-            if (latest := runs[index].score_after(quarter + 1)) is None:
+            latest = jobs[index].score_at((quarter + 1) / QUARTERS)
+            if latest is None:
                 return
-            trial.report(value := fmean([*scores[:index], latest]), step)
+            value = fmean([*scores[:index], latest])
+            trial.report(value, step)
             self.reported[trial] = step
-            if self.args.prune and len(scores) < len(runs) and self.is_hopeless(value, step):
-                self.end(trial, None, f"pruned at {step / len(runs) / QUARTERS:.0%}")
+            if self.args.prune and len(scores) < len(jobs) and self.should_prune(value, step):
+                self.end(trial, None, f"pruned at {step / last_step:.0%}")
                 return
-        if not self.trials(TrialState.COMPLETE):
-            self.warn_of_lag(runs)
         self.end(trial, fmean(scores), f"score {fmean(scores):.5g}")
 
-    def warn_of_lag(self, runs: list[Run]) -> None:
-        window = self.args.window
-        if self.args.score == "train" and not window.share and (widest := max(map(Run.coverage, runs))) > WIDEST:
-            problem = f"the last {window.size} episodes cover up to {widest:.0%} of a run"
-            print(f"Note: {problem}, which favours settings that learn early: {SHORTER_WINDOW}", flush=True)
-
-    def is_hopeless(self, value: float, step: int) -> bool:
+    def should_prune(self, value: float, step: int) -> bool:
         """The pruner sees this step alone, or it would hold a trial's best step against the others' latest."""
         latest = optuna.create_trial(state=TrialState.RUNNING, intermediate_values={step: value})
         return not math.isnan(value) and self.pruner.prune(self.study, latest)
@@ -172,28 +172,40 @@ class Search:
         if self.trials(TrialState.COMPLETE):
             self.save_best()
             best = f"{self.study.best_value:.5g}"
-        shown = {name: f"{x:.4g}" if isinstance(x, float) else json.dumps(x) for name, x in self.flags(trial).items()}
+        shown = {name: f"{x:.4g}" if isinstance(x, float) else json.dumps(x) for name, x in setting_of(trial).items()}
         values = " ".join(f"{name}={text}" for name, text in shown.items())
         print(f"Trial {trial.number:<3} {outcome:<15} best {best:<9} {values}{note}", flush=True)
         self.pool.stop(self.active.pop(trial))
 
     def save_best(self) -> None:
-        partial = self.args.out / "best.json.partial"
-        partial.write_text(json.dumps(self.flags(self.study.best_trial), indent=2) + "\n")
-        partial.replace(self.args.out / "best.json")
+        text = json.dumps(setting_of(self.study.best_trial), indent=2) + "\n"
+        write_atomically(self.args.out / "best.json", text.encode())
 
-    def check_for_hope(self, failed: Run) -> None:
-        if self.trials(TrialState.COMPLETE):
-            return
-        first, output = self.trials()[: min(PATIENCE, self.args.trials)], last_lines(failed.log)
-        if any(map(MISSPELT.search, output)):
-            cause = "the script refuses a flag or a task: correct its name"
-        elif sum("failure" in trial.user_attrs for trial in first) == min(PATIENCE, self.args.trials):
-            cause = f"the first {len(first)} trial(s) all failed: correct the script or its flags, or narrow --space"
-        else:
-            return
-        raise self.abandon("\n    ".join([f"{cause}\n{failed.log} ({failed.failure}):", *output]))
+    def stop_if_all_fail(self, failed: ScoredJob) -> None:
+        count = min(PATIENCE, self.args.trials)
+        failures = sum("failure" in trial.user_attrs for trial in self.trials()[:count])
+        if failures == count and not self.trials(TrialState.COMPLETE):
+            problem = f"the first {count} trial(s) all failed: correct the script or its flags, or narrow --space"
+            raise self.abandon(f"{problem}\n{failed.log} ({failed.failure}):\n{failed.last_lines()}")
 
     def abandon(self, message: str) -> UsageError:
         (self.folder / "abandoned").touch()
         return UsageError(message)
+
+    def rerun(self, best: FrozenTrial) -> int:
+        """The best of many noisy scores is too high, so the honest one comes from seeds that the search never saw."""
+        args = self.args
+        folder = args.out / f"rerun-{best.number}"
+        first = max(args.seeds) + 1
+        seeds = range(first, first + args.reruns)
+        jobs = [ScoredJob(args, folder, setting_of(best), task, seed) for seed in seeds for task in args.envs]
+        if jobs:
+            print(f"Running them on fresh seeds, {' '.join(map(str, seeds))}, in {folder}", flush=True)
+            while unfinished := [job for job in jobs if not job.is_over]:
+                self.advance(unfinished)
+            print_scores(jobs)
+        print("To train with them:")
+        for task in args.envs:
+            command = ScoredJob(args, folder, setting_of(best), task, first).command[:-2]  # without --run-dir
+            print(f"    {shell_line(command)}")
+        return 1 if any(job.failure for job in jobs) else 0

@@ -10,121 +10,53 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, words
-
-# A script in a folder of its own, which needs the package as a run with --compile does.
-SCRIPT = """
-import json, os, sys
-import onefile_rl
-print(os.path.realpath(onefile_rl.__path__[0]), file=open("found", "a"))
-if "--run-dir" in sys.argv:
-    os.makedirs(sys.argv[-1], exist_ok=True)
-    json.dump(dict(train_return=1), open(sys.argv[-1] + "/summary.json", "w"))
-"""
-
-
-class Setup:
-    """A clone that is not installed, or an installed wheel whose source is gone."""
-
-    def __init__(self, folder, is_wheel):
-        venv.create(folder / "venv", symlinks=True)
-        self.python = folder / "venv/bin/python"
-        (packages,) = folder.glob("venv/lib/*/site-packages")
-        # A folder that a .pth file names is searched, but its own .pth files, as of an editable install, are not read.
-        (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-
-        self.clone = folder / "my clone"
-        for name in "onefile_rl", "tools":
-            shutil.copytree(ROOT / name, self.clone / name, symlinks=True)
-        for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
-            shutil.copy(path, self.clone)
-        self.package = self.clone / "onefile_rl"
-
-        self.is_wheel = is_wheel
-        if is_wheel:
-            options = "--no-index --no-deps --no-build-isolation --ignore-installed --no-compile"
-            run(self.python, "-m pip install", options, self.clone)
-            shutil.rmtree(self.clone)
-            self.package = packages / "onefile_rl"
-
-    def tool(self, name, *flags):
-        if self.is_wheel:
-            return run(self.python.with_name(f"onefile-{name}"), *flags)
-        return run(self.python, self.clone / f"tools/{name}.py", *flags)
+from launchers import programs, text, toy
 
 
 def run(*command):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(words(command), capture_output=True, text=True, env=environment)
+    result = subprocess.run(words(command), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-def paste(text):
-    Path("pasted.sh").write_text(text)
-    run("bash pasted.sh")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["clone", "wheel"])
+def test_runs_and_printed_commands_import_the_package_of_the_tool(kind, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    venv.create("venv", symlinks=True)
+    python, clone = Path("venv/bin/python").absolute(), Path("my clone").resolve()
+    (packages,) = Path("venv").resolve().glob("lib/*/site-packages")
+    # A folder that a .pth file names is searched, but its own .pth files, as of an editable install, are not read.
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    for name in "onefile_rl", "tools":
+        shutil.copytree(ROOT / name, clone / name, symlinks=True)
+    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
+        shutil.copy(path, clone)
+    package = clone / "onefile_rl"
+    sweep, tune = ([python, clone / f"tools/{name}.py"] for name in ("sweep", "tune"))
+    if kind == "wheel":
+        run(python, "-m pip install --no-index --no-deps --no-build-isolation --ignore-installed --no-compile", clone)
+        shutil.rmtree(clone)
+        package = packages / "onefile_rl"
+        sweep, tune = [python.with_name("onefile-sweep")], [python.with_name("onefile-tune")]
+        modules = [{path.relative_to(top) for path in top.rglob("*.py")} for top in (package, ROOT / "onefile_rl")]
+        assert modules[0] == modules[1] and not (packages / "tools").exists()
+        assert "--aggregate" in run(python.with_name("onefile-plot"), "--help")
 
-
-def found():
-    """The package that each run imported."""
-    return [Path(line) for line in Path("found").read_text().splitlines()]
-
-
-@pytest.fixture(scope="module", params=["clone", pytest.param("wheel", marks=pytest.mark.slow)])
-def setup(request, tmp_path_factory):
-    return Setup(tmp_path_factory.mktemp(request.param).resolve(), is_wheel=request.param == "wheel")
-
-
-@pytest.fixture(autouse=True)
-def script_in_its_own_folder(in_empty_folder):
-    Path("code").mkdir()
-    Path("code/mine.py").write_text(SCRIPT)
-
-
-def test_a_sweep_and_the_commands_that_it_prints(setup):
-    setup.tool("sweep", "--out runs -- code/mine.py")
-    printed = setup.tool("sweep", "--out runs --dry-run -- code/mine.py")
-    paste(printed)
-    assert found() == [setup.package] * 2
-    assert ("PYTHONPATH" in printed) != setup.is_wheel
-
-
-def test_a_script_beside_the_package_needs_no_path(setup):
-    assert "PYTHONPATH" not in setup.tool("sweep", "--out runs --dry-run --", setup.package.with_name("ppo.py"))
-
-
-def test_a_slurm_task(setup, monkeypatch):
-    Path("bin").mkdir()
-    for name, body in {"sbatch": "cat >batch.sh; echo 7", "squeue": ""}.items():
-        Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
-        Path("bin", name).chmod(0o755)
-    monkeypatch.setenv("PATH", os.path.abspath("bin"), prepend=os.pathsep)
-    setup.tool("sweep", "--out runs --slurm -- code/mine.py")
+    note = "print(os.path.realpath(__import__('onefile_rl').__path__[0]), file=open('found', 'a'), flush=True)"
+    toy(f"if step == 1: {note}", "return 0")
+    run(*sweep, "--out here -- toy.py")
+    printed = run(*sweep, "--out pasted --dry-run -- toy.py")
+    best = run(*tune, "--out search --trials 1 --reruns 0 --space x=1,2 -- toy.py").splitlines()[-1]
+    subprocess.run(f"{printed}{best} --run-dir best", shell=True, check=True)
+    monkeypatch.setenv("PATH", programs(sbatch="cat >batch.sh; echo 7"))
+    run(*sweep, "--out cluster --slurm -- toy.py")
     run("env SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=0 bash batch.sh")
-    assert found() == [setup.package]
+    assert text("found").splitlines() == [os.fspath(package)] * 5 and ("PYTHONPATH" in printed) == (kind == "clone")
+    assert "PYTHONPATH" not in run(*sweep, "--out runs --dry-run --", package.with_name("ppo.py"))
 
 
-@pytest.mark.slow
-def test_a_search_and_the_command_that_it_prints(setup):
-    output = setup.tool("tune", "--out runs --trials 1 --reruns 1 --space x=1,2 -- code/mine.py")
-    paste(output.splitlines()[-1])
-    assert found() == [setup.package] * 3
-
-
-@pytest.mark.slow
-def test_the_plot_starts(setup):
-    assert "--aggregate" in setup.tool("plot", "--help")
-
-
-@pytest.mark.slow
-def test_the_package_is_there_once_and_whole(setup):
-    def modules(package):
-        return {path.relative_to(package) for path in package.rglob("*.py")}
-
-    assert modules(setup.package) == modules(ROOT / "onefile_rl")
-    assert not (setup.is_wheel and setup.package.with_name("tools").exists())
-
-
-def test_no_module_of_the_launchers_imports_torch():
-    names = [f"onefile_rl.launch.{path.stem}" for path in ROOT.glob("onefile_rl/launch/[!_]*.py")]
-    program = f"import sys, {', '.join(names)}; assert 'torch' not in sys.modules"
+@pytest.mark.parametrize(("module", "unwanted"), [("sweep", "pandas"), ("tune", "optuna"), ("search", "torch")])
+def test_the_tools_import_no_torch_and_start_without_extras(module, unwanted):
+    program = f"import sys, onefile_rl.launch.{module}; assert not sys.modules.keys() & {{'torch', '{unwanted}'}}"
     subprocess.run([sys.executable, "-c", program], check=True)

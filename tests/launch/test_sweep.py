@@ -1,87 +1,67 @@
 import json
 import os
+import resource
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import ROOT, SCRIPTS, Folder, wait_until, words
+from harness import ROOT, SCRIPTS, Folder, wait_until
 from in_process import call
-from stored import released_script, stored
+from launchers import running, started, text, toy
+from store_release_3 import CARTPOLE, COMMON, TOOLS
+from stored import unpacked
 
-from onefile_rl.launch import jobs
 from onefile_rl.launch.sweep import main
+from onefile_rl.system import count_cores
 
-SWEEP = [sys.executable, ROOT / "tools/sweep.py", "--out", "my runs"]
-SMALL = ["--", ROOT / "a2c_gae.py", "--num-envs 2 --num-steps 8 --eval-episodes 0 --no-cuda"]
+OUT = Path("my runs")
+SMALL = "--", ROOT / "ppo.py", "--num-envs 2 --num-steps 8 --num-minibatches 1 --eval-episodes 0 --no-cuda"
+DEEP = '{"a":' * 50_000
+THOUSAND = ",".join(map(str, range(1000)))
 
 
 def sweep(*flags, code=0):
-    return "".join(call(main, "--out 'my runs'", *flags, code=code))
+    return "".join(call(main, "--out", OUT, *flags, code=code))
 
 
 def test_a_dry_run_prints_every_combination_and_writes_nothing():
     grid = """--grid env_id=ALE/Pong-v5,../x norm-obs=true,False --grid 'env-kwargs={"a": 1, "b": 2},{}'"""
-    commands = [shlex.split(line) for line in sweep("--dry-run --seeds 1 2", grid, *SMALL).splitlines()]
-    folders = {Path(command[-1]) for command in commands}
-    assert len(folders) == len(commands) == 16 and {folder.parent for folder in folders} == {Path("my runs")}
-    assert sum("--no-norm-obs" in c and '{"a": 1, "b": 2}' in c and "ALE/Pong-v5" in c for c in commands) == 2
-    assert os.listdir() == []
-
-
-def test_a_grid_value_may_be_a_list():
-    assert "--mlp-layers 8 4 --seed" in sweep("--dry-run --grid 'mlp-layers=8 4,16'", *SMALL)
+    lines = sweep("--dry-run --seeds 1 --seeds 2 1", grid, "'mlp-layers=8 4'", *SMALL).splitlines()
+    folders = {Path(shlex.split(line)[-1]) for line in lines}
+    assert len(folders) == len(lines) == 16 and {folder.parent for folder in folders} == {OUT}
+    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"a": 1, "b": 2}' --mlp-layers 8 4 --no-norm-obs --seed"""
+    assert sum(flags in line for line in lines) == 2 and os.listdir() == []
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "file", "message"),
     [
-        (["--grid gamma", *SMALL], "should look like"),
-        (["--grid gamma=1,,2", *SMALL], "should look like"),
-        (["--grid seed=1,2", *SMALL], "--seeds"),
-        (["--grid num-envs=1,2", *SMALL], "set twice"),
-        ([*SMALL, "--run_dir=x"], "--out"),
-        (["--jobs 0", *SMALL], "--jobs"),
-        (["-- missing.py"], "no script"),
+        ("--grid gamma", "{}", "should look like"),
+        ("--grid gamma=1,,2", "{}", "should look like"),
+        ("--grid seed=1,2", "{}", "--seed is set twice"),
+        ("--grid num-envs=1,2", "{}", "--num-envs is set twice"),
+        ("--grid gamma=0.8", '{"gamma": 0.9}', "--gamma is set twice"),
+        ("--flags-from flags.json", '{"gamma": 0.9}', "--gamma is set twice"),
+        ("", '{"cuda": true}', "--cuda is set twice"),
+        ("", '{"run_dir": "x"}', "--run-dir is set twice"),
+        ("", '{"": 4}', "does not map flags"),
+        ("", "[1]", "does not map flags"),
+        ("", "{", "cannot read flags.json"),
+        ("--flags-from none.json", "{}", "cannot read none.json"),
+        ("--jobs 0", "{}", "--jobs must be"),
+        ("-- missing.py", "{}", "no script"),
+        pytest.param("", DEEP, "nested", id="deep file"),
+        pytest.param(f"--grid 'a={DEEP}'", "{}", "nested", id="deep grid"),
+        pytest.param(f"--grid a={THOUSAND} b={THOUSAND}", "{}", "1,000,000 runs", id="huge grid"),
     ],
 )
-def test_bad_requests(flags, message):
-    assert message in sweep(*flags, code=2) and os.listdir() == []
-
-
-@pytest.mark.slow
-def test_flags_from_a_file_reach_every_run():
-    flags = {"init-log-std": -1e-05, "lstm-size": 4, "activation": "relu", "norm-obs": False, "clip-reward": True}
-    flags |= {"mlp-layers": [8, 4], "critic-obs": [], "env-kwargs": {"max_episode_steps": 5}, "hidden-size": None}
-    Path("best.json").write_text(json.dumps(flags))
-    sweep("--seeds 1 2 --flags-from best.json", *SMALL, "--total-timesteps 16")
-    for seed in 1, 2:
-        stored = Folder(f"my runs/seed={seed}").json("config")["args"]
-        assert {name: stored[name.replace("-", "_")] for name in flags} == flags
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"gamma": 0.9}', "--gamma is set twice"),
-        ('{"num_envs": 4}', "--num-envs is set twice"),
-        ('{"cuda": true}', "--cuda is set twice"),
-        ('{"seed": 4}', "--seed is set twice"),
-        ('{"": 4}', "does not map flags"),
-        ("[1]", "does not map flags"),
-        ("{", "cannot read best.json"),
-        (None, "cannot read best.json"),
-    ],
-)
-def test_a_bad_file_of_flags(content, message):
-    if content:
-        Path("best.json").write_text(content)
-    output = sweep("--grid gamma=0.8 --flags-from best.json", *SMALL, code=2)
-    assert message in output and "Traceback" not in output and not Path("my runs").exists()
+def test_bad_requests(flags, file, message):
+    Path("flags.json").write_text(file)
+    output = sweep("--flags-from flags.json", flags, *SMALL, code=2)
+    assert message in output and len(output) < 1000 and not OUT.exists()
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -95,167 +75,118 @@ def test_an_installed_script_is_found_by_name_unless_there_is_one_here(name):
     assert found() == [f"{name}.py"] * 2
 
 
-def test_each_listed_gpu_holds_one_run_at_a_time():
-    Path("mock.py").write_text(
-        "import os, sys, time\n"
-        "os.mkdir(gpu := os.environ['CUDA_VISIBLE_DEVICES']); time.sleep(0.5); os.rmdir(gpu)\n"
-        "os.mkdir(folder := sys.argv[sys.argv.index('--run-dir') + 1]); open(folder + '/summary.json', 'w').write(gpu)"
-    )
-    sweep("--seeds 1 2 3 4 5 --gpus 3,5 7 -- mock.py")
-    assert {path.read_text() for path in Path("my runs").glob("*/summary.json")} == {"3", "5", "7"}
+@pytest.mark.parametrize(("flags", "gpus"), [("--gpus 3,5 7", {"3", "5", "7"}), ("", {None})])
+def test_there_is_one_run_at_a_time_on_each_gpu_or_core(monkeypatch, flags, gpus):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    hold = "os.mkdir(gpu := os.getenv('CUDA_VISIBLE_DEVICES', str(seed))); time.sleep(0.3); os.rmdir(gpu)"
+    toy(f"if step == 1: {hold}", "return 0")
+    sweep("--seeds 1 2 3 4 5", flags, "-- toy.py")
+    summaries = [json.loads(path.read_text()) for path in OUT.glob("*/summary.json")]
+    assert {summary["gpu"] for summary in summaries} == gpus
+    assert {int(summary["slots"]) for summary in summaries} == {3 if flags else min(5, count_cores())}
 
 
+def test_each_value_is_checked_once_and_a_refusal_starts_nothing():
+    toy("return 0")
+    sweep("--seeds 1 2 --grid a=1,2,3 b=4,5 -- toy.py")
+    assert sorted(text("checked").splitlines()) == [f"--seed 1 --a {a} --b {b}" for a, b in ("14", "25", "34")]
+    assert "no run was started" in sweep("--grid a=1,bad -- toy.py", code=2) and len(started()) == 12
+    assert "2 of 2" in sweep("--no-check --grid a=1,bad -- toy.py")
+
+
+def test_failures_are_listed_with_their_cause_once_and_finished_runs_are_left_alone():
+    toy("return 0 if seed == 1 else sys.exit('the cause' if seed < 4 else 0)")
+    for _ in range(2):
+        output = sweep("--seeds 1 2 3 4 -- toy.py", code=1)
+    assert "1 of 4" in output and output.count("the cause") == 1 and len(started()) == 4 + 3
+    assert all(f"Failed: {OUT}/seed={seed}.log" in output for seed in (2, 3, 4))  # the last exits with 0, unfinished
+
+
+def test_a_full_disk_stops_the_sweep_with_one_message():
+    """A limit on the size of files stands in for the disk."""
+    toy("return 0 if os.path.exists('room') else os._exit(1)")
+    flags = "--out runs --seeds 1 2 --jobs 1 -- toy.py"
+    with running("sweep", flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))) as full:
+        assert len(full.stdout.readlines()) == len(started()) == 1 and full.wait() == 2
+    Path("room").touch()
+    assert "2 of 2" in sweep(flags)
+
+
+@pytest.mark.parametrize(("prefix", "code"), [("nohup", 0), ("env --default-signal=HUP", 129)])
+def test_sighup_stops_a_sweep_unless_it_is_under_nohup(prefix, code):
+    toy("return wait_for('go') or 0")
+    with running("sweep", "--out runs -- toy.py", prefix=prefix) as process:
+        wait_until(started)
+        process.send_signal(signal.SIGHUP)
+        Path("go").touch()
+        assert process.wait(30) == code
+
+
+def test_the_run_of_a_killed_sweep_is_told_to_stop_and_is_waited_for():
+    stubborn = "signal.signal(signal.SIGTERM, lambda *_: open('told', 'w'))"
+    lock = "with __import__('filelock').FileLock(folder + '/.lock', timeout=0): open('held', 'w'); wait_for('go')"
+    toy("if step > 1: return 0", stubborn, lock, "return 0")
+    try:
+        with running("sweep", "--out runs -- toy.py"):
+            wait_until(Path("held").exists)
+        wait_until(Path("told").exists, timeout=10)
+        with running("sweep", "--out runs -- toy.py") as second:
+            assert "still using runs/seed=1" in second.stdout.readline()
+            Path("go").touch()
+            assert "1 of 1" in second.stdout.read() and second.wait(30) == 0
+    finally:
+        Path("go").touch()
+
+
+@pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("grid", "cause"),
     [
-        ({"cpu.max": "150000 100000"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-        ({"cpu.max": "max 100000"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("gamma=0.9,2", "--gamma must be"),
+        ("lerning-rate=0.1", "--learning-rate"),
+        ("env-id=CartPole-v1,Pendlum-v1", "Did you mean"),
+        ("""'env-kwargs={},{"gg": 1}'""", "unexpected"),
     ],
 )
-def test_there_is_a_run_for_each_core_that_a_container_allows(monkeypatch, files, cores):
-    Path("cgroup/cpu").mkdir(parents=True)
-    for name, text in files.items():
-        Path("cgroup", name).write_text(text + "\n")
-    monkeypatch.setattr(jobs, "CGROUP", Path("cgroup"))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4))
-    Path("mock.py").write_text(
-        "import os, sys\nos.mkdir(sys.argv[-1])\n"
-        "open(sys.argv[-1] + '/summary.json', 'w').write(os.environ['LOCAL_WORLD_SIZE'])"
-    )
-    sweep("--seeds 1 2 3 4 5 -- mock.py")
-    assert {path.read_text() for path in Path("my runs").glob("*/summary.json")} == {str(cores)}
-
-
-def test_a_run_that_exits_with_0_but_is_unfinished_has_failed():
-    Path("mock.py").write_text("import os, sys\nos.mkdir(sys.argv[-1])")
-    assert "Failed: my runs/seed=1.log" in sweep("-- mock.py", code=1)
+def test_ppo_explains_a_mistake_once_before_any_run_starts(grid, cause):
+    output = sweep("--seeds 1 2 3 --grid", grid, *SMALL, code=2)
+    assert output.count(cause) == 1 and not list(OUT.glob("[!.]*")) and os.listdir() == [OUT.name], output
 
 
 @pytest.mark.slow
-def test_failures_are_listed_and_finished_runs_are_left_alone():
-    flags = "--grid gamma=0.9,2", *SMALL, "--total-timesteps 64"
-    output = sweep("--no-check", *flags, code=1)
-    assert "Failed: my runs/gamma=2,seed=1.log" in output and "--gamma must be" in output and "1 of 2" in output
-    run = Folder("my runs/gamma=0.9,seed=1")
-    before = run.contents()
-    assert "1 of 1" in sweep("--grid gamma=0.9", *flags[1:]) and run.contents() == before
-    assert "another experiment" in sweep("--no-check --grid gamma=0.9", *flags[1:], "--ent-coef 0.5", code=1)
-    assert "ran with --total-timesteps" in sweep("--grid gamma=0.9", *SMALL, code=2)
-    assert "another script" in sweep("--grid gamma=0.9 --", ROOT / "ppo.py", code=2)
+def test_ppo_gets_the_flags_of_two_files_saves_on_ctrl_c_and_continues():
+    first = {"init-log-std": -1e-05, "activation": "relu", "norm-obs": False, "clip-reward": True}
+    second = {"mlp-layers": [8, 4], "critic-obs": [], "env-kwargs": {"max_episode_steps": 5}, "hidden-size": None}
+    Path("1.json").write_text(json.dumps(first))
+    Path("2.json").write_text(json.dumps(second))
+    flags = "--no-check --jobs 1 --flags-from 1.json --flags-from 2.json", *SMALL, "--log-interval 0"
+    run = Folder(OUT / "seed=1")
+    with running("sweep", "--seeds 1 2 --out", OUT, *flags, "--total-timesteps 1e9") as process:
+        wait_until(lambda: len(text(run.path / "episodes.csv")) > 99)
+        assert "another sweep" in sweep(*flags, "--total-timesteps 1e9", code=2)
+        children = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == 130
+    assert not psutil.wait_procs(children, timeout=5)[1] and not (OUT / "seed=2").exists()
+    stored = run.json("config")["args"]
+    assert {name: stored[name.replace("-", "_")] for name in first | second} == first | second
+
+    assert "ran with --total-timesteps" in sweep(*flags, code=2)
+    episodes, budget = text(run.path / "episodes.csv"), run.step() + 32
+    assert "1 of 1" in sweep(*flags, f"--total-timesteps {budget}")
+    assert text(run.path / "episodes.csv").startswith(episodes) and run.step() == budget
+    assert "another script" in sweep("--", ROOT / "ppg.py", code=2)
 
 
 @pytest.mark.slow
-def test_ctrl_c_checkpoints_and_the_sweep_continues():
-    flags = (
-        "--no-check --seeds 1 2 3 --jobs 2",
-        *SMALL,
-        "--env-id probes:Counter-v0 --vectorization async --log-interval 0",
-    )
-    runs = [Folder(f"my runs/seed={seed}") for seed in (1, 2, 3)]
-    with subprocess.Popen([*SWEEP, *words(flags), "--total-timesteps", "1e9"], start_new_session=True) as process:
-        try:
-            wait_until(lambda: sum(path.stat().st_size > 99 for path in Path().glob("*/*/episodes.csv")) == 2)
-            assert "another sweep" in sweep(*flags, "--total-timesteps 1e9", code=2)
-            children = psutil.Process(process.pid).children(recursive=True)
-        finally:
-            os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(30) == 130
-    assert not psutil.wait_procs(children, timeout=5)[1] and [run.step() > 0 for run in runs] == [True, True, False]
-    rows = runs[0].episodes()
-    assert "3 of 3" in sweep(*flags, f"--total-timesteps {len(rows) + 16}")
-    assert (runs[0].episodes()[:-16] == rows).all()
+def test_a_sweep_of_release_3_is_whole_and_continues_with_its_own_script():
+    shutil.copytree(unpacked("runs-0.3.0") / "sweep", "sweep")
+    script = "-- sweep/clip-coef=0.1,seed=1/ppo.py", CARTPOLE, COMMON
+    before = Folder("sweep").contents()
+    assert "4 of 4" in sweep(TOOLS["sweep"], *script) and before.items() <= Folder("sweep").contents().items()
 
-
-def logs():
-    return list(Path("my runs").glob("*.log"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("version", "flags", "cause"),
-    [
-        ("today", "--grid gamma=0.9,0.99,2", "--gamma must be"),
-        ("0.2.0", "--grid activation=tanh,rleu", "invalid choice"),
-        pytest.param("0.1.0", "--grid lerning-rate=0.1", "--learning-rate", marks=pytest.mark.exhaustive),
-        pytest.param("today", "--grid env-id=CartPole-v1,Pendlum-v1", "cannot find", marks=pytest.mark.exhaustive),
-        pytest.param("0.2.0", """--grid 'env-kwargs={},{"gg": 1}'""", "unexpected", marks=pytest.mark.exhaustive),
-    ],
-)
-def test_a_misspelling_is_explained_once_before_any_run_starts(version, flags, cause):
-    scripts = {"today": ROOT / "ppo.py", "0.2.0": released_script("ppo"), "0.1.0": stored(1) / "ppo/ppo.py"}
-    shutil.copy(scripts[version], "mine.py")
-    output = sweep("--seeds 1 2 3", flags, "-- mine.py", code=2)
-    assert output.count(cause) == 1 and not logs(), output
-    assert set(os.listdir()) == {"mine.py", "my runs"}
-
-
-# Runs until the file `go` appears, and holds its folder as the scripts do. It takes no notice of SIGTERM.
-STUBBORN = """
-import os, signal, sys, time, filelock
-signal.signal(signal.SIGTERM, lambda *_: open("told", "w").close())
-os.makedirs(folder := sys.argv[-1], exist_ok=True)
-with filelock.FileLock(folder + "/.lock", timeout=0):
-    open("started", "w").close()
-    while not os.path.exists("go"):
-        time.sleep(0.01)
-    open(folder + "/summary.json", "w").close()
-"""
-
-
-@pytest.fixture
-def start():
-    Path("mock.py").write_text(STUBBORN)
-    go = Path("go").absolute()
-    processes = []
-
-    def start(*prefix):
-        command = [*prefix, *SWEEP, "--seeds", "1", "2", "--jobs", "1", "mock.py"]
-        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        wait_until(Path("started").exists)
-        return processes[-1]
-
-    yield start
-    go.touch()
-    for process in processes:
-        process.communicate()
-
-
-@pytest.mark.parametrize(("prefix", "code"), [(["nohup"], 0), (["env", "--default-signal=HUP"], 129)])
-def test_sighup_stops_a_sweep_unless_it_is_under_nohup(start, prefix, code):
-    process = start(*prefix)
-    process.send_signal(signal.SIGHUP)
-    Path("go").touch()
-    assert process.wait(30) == code
-
-
-def test_the_run_of_a_killed_sweep_is_told_to_stop_and_is_waited_for(start):
-    start().kill()
-    wait_until(Path("told").exists, timeout=10)
-    second = start()
-    assert "seed=1" in second.stdout.readline()
-    Path("go").touch()
-    assert "2 of 2" in second.stdout.read() and second.wait(30) == 0
-
-
-def test_an_ending_that_failed_runs_share_is_shown_once():
-    Path("mock.py").write_text("raise SystemExit('the cause')")
-    output = sweep("--seeds 1 2 -- mock.py", code=1)
-    assert output.count("the cause") == 1 and output.count("Failed: ") == 2
-
-
-@pytest.mark.parametrize("place", ["run", "log"])
-def test_a_full_disk_stops_the_sweep_with_one_message(place):
-    Path("mock.py").write_text(
-        "import os, sys\nos.makedirs(sys.argv[-1], exist_ok=True)\n"
-        "with open('run', 'w') as file: file.write('x')\n"
-        "open(sys.argv[-1] + '/summary.json', 'w')"
-    )
-    Path("my runs").mkdir()
-    full = Path("run" if place == "run" else "my runs/seed=1.log")
-    full.symlink_to("/dev/full")
-    output = sweep("--seeds 1 2 --jobs 1 -- mock.py", code=2)
-    assert len(output.splitlines()) == 1 and "No space left" in output and len(logs()) == 1
-    full.unlink()
-    assert "2 of 2" in sweep("--seeds 1 2 -- mock.py")
+    run = Folder("sweep/clip-coef=0.3,seed=2")
+    episodes = text(run.path / "episodes.csv")
+    assert "1 of 1" in sweep("--out sweep --seeds 2 --grid clip-coef=0.3", *script, "--total-timesteps 1024")
+    assert text(run.path / "episodes.csv").startswith(episodes) and run.step() == 1024

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import wait_until
 
@@ -67,6 +68,19 @@ def cancel_all():
     wait_until(lambda: not queue())
 
 
+def reach_the_time_limit(job):
+    """Slurm looks at the clock every 30 s, and then warns a job that has less than its margin left."""
+    restarts = show(job)["Restarts"]
+    slurm("scontrol", "update", f"JobId={job}", "EndTime=now+70")
+    wait_until(lambda: show(job)["Restarts"] != restarts)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+
+
+def preempt(job):
+    """An urgent job takes the whole node."""
+    slurm("sbatch", "--wait", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+
+
 def free_ports(count):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -108,5 +122,7 @@ def running_cluster():
         start("slurmctld", "-D")
         start("slurmd", "-D")
         wait_until(lambda: b"idle" in subprocess.run(["sinfo"], capture_output=True).stdout, 60)
+        sockets = [each for child in psutil.Process().children() for each in child.net_connections()]
+        assert [each.laddr.ip[:4] for each in sockets if each.status == "LISTEN"] == ["127.", "127."]
         cleanup.callback(cancel_all)
         yield
