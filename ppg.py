@@ -12,28 +12,56 @@ auxiliary phase teaches that network to predict the returns, while a KL penalty 
     python ppg.py --env-id StarpilotEasy-v0 --run-dir runs/starpilot  # run it again to continue
     python ppg.py --run-dir runs/starpilot --eval-only --capture-video
 
-The method is all above the line `==== Plumbing`, and ends with `train`, which is the place to start reading.
-The names that it takes from below are listed at that line. Shapes: T steps of N environments, time first.
+Start reading at `train`. All that follows it is bookkeeping. Shapes: T steps of N environments, time first.
 """
 
 from __future__ import annotations
 
+import copy
+import ctypes
+import errno
+import faulthandler
+import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
+import io
 import itertools
+import json
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
-from operator import itemgetter
+import os
+import random
+import re
+import secrets
+import signal
+import sys
+import threading
+import time
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import InitVar, asdict, dataclass, field, fields, make_dataclass, replace
+from functools import cache, partial, reduce
+from operator import getitem
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
+import filelock
 import gymnasium as gym
+import numpy as np
 import torch
 import tyro
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
-if "__file__" not in globals():
-    raise SystemExit("Each run keeps a copy of its script: save this one as a file, and import it or %run it")
+if HAS_PACKAGE := importlib.util.find_spec("onefile_rl"):  # only a flag or an unusual environment needs it
+    import onefile_rl
 
 Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictionary
 
@@ -43,9 +71,11 @@ Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictiona
 # and a `Fraction` from 0 to 1. Only a `Free` flag may change when a run continues: any other makes another experiment.
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Args:
     """Train PPG. The defaults shown are the `discrete` preset's; a flag that you give always wins."""
+
+    given: InitVar[Any] = ()  # no flag: see __new__
 
     # -- Task
     env_id: EnvId = "CartPole-v1"  # a Gymnasium or EnvPool id; or module:name, of an id, a class or a function
@@ -64,7 +94,7 @@ class Args:
     gae_lambda: Fraction = 0.95  # 0 gives one-step TD advantages, 1 gives n-step returns
     num_minibatches: Count = 4  # gradient steps per epoch, each on the trajectories of some environments
     e_policy: Count = 4  # passes over each rollout for the policy
-    e_value: Annotated[Whole, tyro.conf.arg(aliases=["--v-value"])] = 4  # and for the value
+    e_value: Whole = 4  # and for the value; CleanRL's --v-value works too
     clip_coef: Amount = 0.2  # how far the probability ratio may usefully move from 1
     clip_vloss: bool = False  # clip the value's movement by --clip-coef too
     target_kl: Amount | None = None  # end an update after an epoch whose mean KL is above this
@@ -95,7 +125,7 @@ class Args:
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
     value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
-    init_log_std: Annotated[float, Range(-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
+    init_log_std: Annotated[float, (-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
     linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
 
@@ -105,6 +135,7 @@ class Args:
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     clip_reward: bool = False  # learn from the sign of the reward
     episodic_life: bool = False  # learn as if a drop in info["lives"] ended the episode
+    mask_actions: bool = True  # take only legal actions, if the environment offers a mask
 
     # -- Folder and logs
     exp_name: str = Path(__file__).stem  # part of the default folder's name
@@ -132,12 +163,21 @@ class Args:
     # -- Extras that need the package
     compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
     num_workers: Free[Count] = 1  # processes that step the environments, this one among them; the run is the same
-    mask_actions: bool = False  # take only the discrete actions that the environment's mask calls legal
     stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
     log_info: Free[tuple[str, ...]] = ()  # numbers from `info` to chart; a/b is nested, and a dictionary gives all
     eval_interval: Free[Interval] = 0  # steps between evaluations in training, which keep the best agent; 0: none
     eval_env_kwargs: Free[Json] = field(default_factory=dict)  # laid over --env-kwargs in evaluation and video
     capture_video: Free[bool] = False  # film an evaluation episode after each quarter of the run
+
+    def __new__(cls, **flags: Any) -> Args:
+        """Notes which flags were given, as even one at its default value overrides the preset.
+
+        dataclasses.replace passes its changes, then `given`, and then all other fields.
+        """
+        args = super().__new__(cls)
+        named = itertools.takewhile(lambda name: name != "given", flags)
+        vars(args)["given"] = {*named, *flags.get("given", ())}
+        return args
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -177,6 +217,8 @@ def check_flags(args: Args) -> None:
     """Refuse flags that do not go together."""
     if args.num_minibatches > args.num_envs:
         raise UsageError(f"--num-minibatches cannot be more than --num-envs: use {args.num_envs} or fewer")
+    if args.anneal_lr and args.adaptive_kl:
+        raise UsageError("--anneal-lr and --adaptive-kl both set the learning rate: leave one out")
 
 
 def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[str]:
@@ -186,6 +228,287 @@ def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[st
         yield "the auxiliary value loss swamps the KL penalty: use --norm-reward or raise --beta-clone"
     if args.clip_vloss and math.sqrt(2 * value_loss) > 30 * args.clip_coef:
         yield "the value clip is far below the scale of the returns: use --no-clip-vloss or --norm-reward"
+
+
+# ---- Environments ----------------------------------------------------------------------------------------------------
+
+
+def make_env(spec: EnvSpec, wrappers: list[Callable], args: Args) -> gym.Env:
+    env = gym.make(spec, **{"disable_env_checker": True} | args.env_kwargs)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return Checked(env, args)
+
+
+def make_vector(args: Args, seeds: list[int]) -> Any:
+    """A Gymnasium vector environment, with one seeded environment for each seed."""
+    family = env_family(args)
+    allows_own_batch = not WRAPPERS and args.vectorization in ("auto", "envpool")
+    if family != "gymnasium" and not allows_own_batch:
+        raise UsageError(f"{args.env_id} comes only as a batch: use no WRAPPERS, nor --vectorization sync or async")
+    if family in ("atari", "procgen", "envpool"):
+        return make_in_cpp(args, seeds)
+    spec: Any = find_spec(args.env_id)
+    if (maker := spec.vector_entry_point) and allows_own_batch:
+        parameters = inspect.signature(maker if callable(maker) else load_env_creator(maker)).parameters
+        device: Data = {"device": str(find_device(args))} if "device" in parameters.keys() - spec.kwargs.keys() else {}
+        if family == "simulator" or args.env_kwargs.keys() <= parameters.keys():
+            return seed_batch(gym.make_vec(spec, len(seeds), **device | args.env_kwargs), seeds[0])
+    maker = partial(make_env, spec, WRAPPERS, args) if family == "gymnasium" else spec.entry_point
+    if family != "gymnasium" or args.vectorization == "async" or args.num_workers > 1 or args.stagger or args.log_info:
+        require_package("A game, a function's batch, --vectorization async, --num-workers, --stagger or --log-info")
+        return onefile_rl.make_vector(args, seeds, family, maker)
+    return seed_batch(SyncVectorEnv([maker] * len(seeds), copy=False), seeds)
+
+
+@torch.inference_mode()  # as in stepping, or a simulator could not change the tensors that it makes here
+def seed_batch(vector: VectorEnv, seed: Any) -> VectorEnv:
+    vector.reset(seed=seed)
+    return vector
+
+
+def make_in_cpp(args: Args, seeds: list[int]) -> Any:
+    """EnvPool, or ALE's own vector environment. Atari gives whole games, with their raw scores."""
+    settings: Data = dict(num_envs=len(seeds), num_threads=min(len(seeds), args.num_threads or count_cores()))
+    unsafe = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
+    for name in args.env_kwargs.keys() & (unsafe | {"max_episode_steps"} if env_family(args) == "procgen" else unsafe):
+        raise UsageError(f"{name} would change what an episode means: see --episodic-life and --clip-reward")
+    if args.vectorization == "envpool" or env_family(args) == "procgen":
+        return importlib.import_module("envpool").make_gymnasium(args.env_id, seed=seeds, **settings | args.env_kwargs)
+
+    settings.update(img_height=84, img_width=84, grayscale=True, stack_num=4, frameskip=4, reward_clipping=False)
+    spec = find_spec(args.env_id)
+    registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
+    replaced = ("frameskip", 1), ("obs_type", "rgb"), ("obs_type", "grayscale"), ("render_mode", "rgb_array")
+    settings |= {name: x for name, x in registered.items() if x is not None and (name, x) not in replaced}
+    settings |= args.env_kwargs
+    if spec.additional_wrappers or spec.kwargs.keys() & unsafe or not isinstance(settings["frameskip"], int):
+        raise UsageError(f"ALE cannot batch {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
+    if "max_episode_steps" in settings:
+        settings["max_num_frames_per_episode"] = settings.pop("max_episode_steps") * settings["frameskip"]
+    return seed_batch(importlib.import_module("ale_py").AtariVectorEnv(**settings), np.array(seeds))
+
+
+def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "envpool", "simulator", "game"]:
+    if re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", str(args.env_id)):
+        return "gymnasium" if args.env_id in gym.registry else "procgen"
+    if args.vectorization == "envpool":
+        importlib.import_module("ale_py")
+        return "atari" if f"ALE/{args.env_id}" in gym.registry else "envpool"
+    spec = find_spec(args.env_id)
+    maker: Any = spec.entry_point
+    if spec.id != "Unregistered-v0":
+        return "simulator" if maker is None else "atari" if maker == "ale_py.env:AtariEnv" else "gymnasium"
+    if not inspect.isclass(maker):
+        if "num_envs" in inspect.signature(maker).parameters:
+            return "simulator"
+        with closing(maker(**{key: x for key, x in args.env_kwargs.items() if key != "max_episode_steps"})) as made:
+            maker = type(made)
+    return "simulator" if issubclass(maker, VectorEnv) else "gymnasium" if issubclass(maker, gym.Env) else "game"
+
+
+def find_spec(env_id: Any) -> EnvSpec:
+    """From an id, module:id, module:name of a class or a function, or such a class or function itself."""
+    if isinstance(env_id, str):
+        module, _, name = env_id.rpartition(":")
+        if "<" in name or (module == "__main__" and not hasattr(sys.modules[module], name)):
+            raise UsageError(f"{env_id} cannot be imported: pass it again, as in train(Args(env_id=..., run_dir=...))")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        provider = importlib.import_module(module or "ale_py")
+        namespace, base, version = parse_env_id(name)
+        latest = find_highest_version(namespace, base)
+        if latest is not None or not hasattr(provider, name):
+            return gym.spec(get_env_id(namespace, base, latest if version is None else version))
+        env_id = getattr(provider, name)
+    if not callable(env_id):
+        raise UsageError(f"a run makes many environments: pass the class of {env_id!s:.100}, or a function")
+    return EnvSpec("Unregistered-v0", env_id)
+
+
+class Checked(gym.Wrapper):
+    """One environment, made fit for Gymnasium to batch: there, a wrong shape or a varied `info` fails obscurely."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__(env)
+        self.parts = observed_parts(env.observation_space)
+        self.reads_lives = args.episodic_life
+        self.mask_method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        return self.checked(obs), self.kept(info)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        kept = self.kept(info)
+        if terminated or truncated:
+            kept["is_success"] = as_number(info.get("is_success", info.get("success")))
+        return self.checked(obs), as_number(reward), bool(terminated), bool(truncated), kept
+
+    def checked(self, obs: Any) -> Any:
+        for path, space in self.parts.items():
+            x = np.asarray(reduce(getitem, path, obs))
+            if x.shape != space.shape or not np.can_cast(x.dtype, space.dtype, "same_kind"):
+                raise EnvError(f"the observation {key_of(path)} does not fit {space!s:.200}: it is {x!r:.200}")
+        return obs
+
+    def kept(self, info: Data) -> Data:
+        self.whole_info = info  # for --log-info
+        kept: Data = {key: as_number(info.get(key, 0)) for key in INFO_KEYS}
+        if self.reads_lives:
+            kept["lives"] = as_number(info.get("lives"))
+        mask = info.get("action_mask") if "action_mask" in info or not self.mask_method else self.mask_method()
+        if mask is not None:
+            kept["action_mask"] = np.hstack(mask) if isinstance(mask, list) else mask
+        return kept
+
+
+class Envs:
+    """A vector environment, of arrays or of tensors, as the agent meets it.
+
+    After an episode, most environments spend a step on resetting. It stays in the rollout, with `valid` false, and
+    gets no weight anywhere. Most batched simulators reset at once, so a final observation has no row of its own.
+
+                     a step to reset             at once
+        obs          last    final    first      last    first
+        terminated   True    False    False      True    False      (or truncated, at a time limit)
+        valid        True    False    True       True    True
+        start        False   False    True       False   True
+    """
+
+    def __init__(self, vector: VectorEnv, actions: Actions, args: Args) -> None:
+        self.vector = vector
+        self.actions = actions
+        self.args = args
+        self.device = actions.zero.device
+        self.num_envs = vector.num_envs
+        self.parts = observed_parts(vector.single_observation_space)
+        mode = vector.metadata.get("autoreset_mode")
+        if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
+            raise EnvError(f'its metadata["autoreset_mode"] is {mode!r}, and not AutoresetMode.NEXT_STEP or SAME_STEP')
+        self.resets_at_once = self.lacks_final_obs = mode == AutoresetMode.SAME_STEP
+        self.mask_method = find_method(vector, "action_masks")
+        obs, info = vector.reset()
+        self.env_device = next((x.device for x in leaves(obs).values() if isinstance(x, Tensor)), None)
+        self.lives = self.unknown = self.column(np.full(self.num_envs, math.nan))
+        self.only_resets = self.column(info.get("is_absent", [False] * self.num_envs), bool)  # in the next step
+        self.has_mask = args.mask_actions and bool(actions.counts) and self.find_mask(obs, info) is not None
+        self.show(obs, info, start=[True] * self.num_envs, last_action=actions.zero.expand(self.num_envs, -1))
+
+    def step(self, action: Tensor) -> Data:
+        """Act, and return what followed. Arrays stay arrays until the rollout is stacked."""
+        env_action = self.actions(action, lambda x: x.to(self.env_device) if self.env_device else x.cpu().numpy())
+        obs, reward, terminated, truncated, info = self.vector.step(env_action)
+        if "final_info" in info:
+            require_package("Gymnasium's own way to reset at once")
+            info = onefile_rl.merge_finals(obs, info)
+        terminated, truncated = self.column(terminated, bool), self.column(truncated, bool)
+        ended = terminated | truncated
+        valid = ~self.only_resets
+        outcome = dict(reward=self.column(reward), terminated=terminated, truncated=truncated, valid=valid)
+        outcome.update(ended=ended & valid, success=self.unknown)
+        if (success := info.get("is_success", info.get("success"))) is not None:
+            with suppress(TypeError, ValueError, RuntimeError):  # `info` may hold anything
+                outcome["success"] = self.column(success)
+        for key in INFO_KEYS:
+            outcome[key] = self.column(info[key]) if key in info else 0 * outcome["reward"]
+        if self.args.episodic_life and "lives" in info:
+            outcome["terminated"] = terminated | (valid & (self.column(info["lives"]) < self.lives))
+            self.lives = self.column(info["lives"])
+        if self.resets_at_once:
+            final = info.get("final_obs", info.get("final_observation"))
+            self.lacks_final_obs &= final is None
+            outcome["final_obs"] = self.now["obs"] if final is None else self.tensors(final)
+            self.show(obs, info, start=ended, last_action=action)
+        else:
+            self.show(obs, info, start=self.only_resets, last_action=action)
+            self.only_resets = ended
+        return outcome
+
+    def show(self, obs: Any, info: Data, start: Any, last_action: Tensor) -> None:
+        """Set `now`, which is what the agent acts on."""
+        self.now: Data = {"obs": self.tensors(obs), "start": as_tensor(start, self.device), "last_action": last_action}
+        if self.has_mask:
+            self.now["legal"] = self.actions.legal(self.find_mask(obs, info), self.num_envs)
+
+    def find_mask(self, obs: Any, info: Data) -> Any:
+        if isinstance(obs, Mapping) and "action_mask" in obs:
+            return obs["action_mask"]
+        return info["action_mask"] if "action_mask" in info else self.mask_method and self.mask_method()
+
+    def tensors(self, obs: Any) -> Data:
+        return {key_of(path): as_tensor(reduce(getitem, path, obs), self.device) for path in self.parts}
+
+    def column(self, x: Any, dtype: Any = float) -> Any:
+        """A copy with one entry for each environment: a tensor if the simulator gives those, and else an array."""
+        return (as_tensor(x, self.device).to(dtype) if self.env_device else np.array(x, dtype)).reshape(self.num_envs)
+
+    def check(self, rollout: Data, when: str) -> None:
+        """Stop at what would otherwise be learned from in silence."""
+        if not rollout["reward"].isfinite().all():
+            raise EnvError(f"a reward was not one finite number {when}")
+        if self.has_mask and not rollout["legal"][: len(rollout["valid"])][rollout["valid"]].any(-1).all():
+            raise EnvError(f"an action mask was missing or had no legal action {when}")
+        for path, space in self.parts.items():
+            x = rollout["obs"][key_of(path)]
+            fits = x.shape[2:] == space.shape and (not x.is_floating_point() or x.isfinite().all())
+            if fits and not isinstance(space, Box):
+                index = x.cpu().numpy().reshape(-1, math.prod(space.shape)) - np.ravel(getattr(space, "start", 0))
+                fits = ((index >= 0) & (index < option_counts(space)) & (index % 1 == 0)).all()
+            if not fits:
+                raise EnvError(f"the observation {key_of(path)} was not finite, or did not fit {space!s:.200}, {when}")
+        if self.lacks_final_obs and rollout["truncated"].any():
+            warn('there is no info["final_obs"], so a time limit bootstraps from the observation before')
+
+
+ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
+
+
+def leaves(tree: Any, path: tuple = ()) -> dict[tuple, Any]:
+    """The parts of a nested space or value, each under the path of keys that leads to it."""
+    if not isinstance(tree, Mapping | gym.spaces.Tuple | tuple):
+        return {path: tree}
+    children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return {inner: leaf for key, child in children for inner, leaf in leaves(child, (*path, key)).items()}
+
+
+def observed_parts(space: Space) -> dict[tuple, Any]:
+    """The arrays of an observation. Text is left out."""
+    parts = {path: part for path, part in leaves(space).items() if np.dtype(part.dtype).kind != "U"}
+    if not parts or not all(isinstance(part, ArraySpace) for part in parts.values()):
+        raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
+    return parts
+
+
+def key_of(path: tuple) -> str:
+    return "/".join(map(str, ["obs", *path])).replace(".", ",")  # a module's name cannot hold a dot
+
+
+def option_counts(space: Any) -> list[int]:
+    """How many options each choice of a space has. A Box has no choices."""
+    options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
+    return [] if isinstance(space, Box) else np.full(space.shape, options).ravel().tolist()
+
+
+def find_method(vector: Any, name: str) -> Callable | None:
+    """Of a vector environment, or of one that it wraps."""
+    while isinstance(vector, VectorWrapper) and not hasattr(vector, name):
+        vector = vector.env
+    return getattr(vector, name, None)
+
+
+def as_tensor(x: Any, device: torch.device) -> Tensor:
+    """A copy, as environments may refill their arrays."""
+    x = x.clone() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+    return x.to(device, non_blocking=x.is_cpu)
+
+
+def as_number(x: Any) -> float:
+    """NaN if it is not one number."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        return np.asarray(x, float).item()
+    return math.nan
 
 
 # ---- Network ---------------------------------------------------------------------------------------------------------
@@ -200,11 +523,11 @@ class Agent(nn.Module):
 
     training_only = ["aux_layer"]  # so that weights can move between this script and one without that layer
 
-    def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
+    def __init__(self, observation_space: Space, action_space: Space, args: Args) -> None:
         super().__init__()
         self.encoder = Encoder(observation_space, args)
         self.critic_encoder = Encoder(observation_space, args, privileged=True)
-        self.actions = Actions(action_space, args)
+        self.actions = Actions(action_space)
         self.head = make_head(self.actions, args)
         self.memory = Memory(self.encoder.size + self.actions.size, args.lstm_size) if args.lstm_size else None
 
@@ -215,7 +538,8 @@ class Agent(nn.Module):
         self.actor = make_mlp(widths, args)
         critic_inputs = (inputs if args.arch == "dual" else widths[-1]) + self.critic_encoder.size
         critic_hidden = hidden if args.arch == "dual" or args.critic_obs else []
-        self.critic, self.arch = make_mlp([critic_inputs, *critic_hidden], args), args.arch
+        self.critic = make_mlp([critic_inputs, *critic_hidden], args)
+        self.arch = args.arch
         # Without a CNN or memory there are no weights below the critic, so there is nothing to double.
         is_doubled = args.arch == "dual" and (self.memory or self.encoder.has_cnn)
         self.value_encoder = Encoder(observation_space, args) if is_doubled else None
@@ -273,12 +597,247 @@ def init_ppg(agent: Agent, value_gain: float) -> None:
             module.weight.copy_(length * rows.view(module.weight.shape))
 
 
+def init(layer: Any, gain: float = 2**0.5) -> Any:
+    """Orthogonal weights and zero biases."""
+    for parameter in layer.parameters():
+        if parameter.ndim > 1:
+            nn.init.orthogonal_(parameter, gain)
+        else:
+            nn.init.zeros_(parameter)
+    return layer
+
+
 def make_mlp(widths: list[int], args: Args) -> nn.Sequential:
-    layers, Activation = nn.Sequential(), {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[args.activation]
+    Activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[args.activation]
+    layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(init(nn.Linear(inputs, outputs)))
         layers.extend([nn.LayerNorm(outputs), Activation()] if args.layer_norm else [Activation()])
     return layers
+
+
+class Encoder(nn.Module):
+    """Encodes each part of a raw observation and joins the results. With `privileged`, the --critic-obs parts alone."""
+
+    def __init__(self, space: Space, args: Args, privileged: bool = False) -> None:
+        super().__init__()
+        if args.critic_obs and not set(args.critic_obs) < set(map(str, getattr(space, "spaces", ()))):
+            raise UsageError(f"--critic-obs must name some keys of a Dict observation, but not all: it is {space}")
+        self.parts: Any = nn.ModuleDict()
+        for path, part in observed_parts(space).items():
+            if privileged == bool(path and str(path[0]) in args.critic_obs):
+                self.parts[key_of(path)] = make_encoder(part, args)
+        self.size = sum(part.size for part in self.parts.values())
+        are_cnns = [isinstance(part, ImageEncoder) and args.encoder != "mlp" for part in self.parts.values()]
+        self.has_cnn = any(are_cnns)
+        self.has_vectors = not all(are_cnns)
+        if args.encoder not in ("auto", "mlp") and not (self.has_cnn or privileged or args.critic_obs):
+            raise UsageError(f"--encoder {args.encoder} needs an image, and {space} has none: use --encoder auto")
+
+    def forward(self, obs: Data) -> Tensor:
+        encoded = [part(obs[key]) for key, part in self.parts.items()]
+        return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
+
+
+def make_encoder(space: Any, args: Args) -> nn.Module:
+    """For one array of an observation. It gives [..., size], whatever axes stand in front of the space's own."""
+    if isinstance(space, Discrete | MultiDiscrete):
+        return OneHot(space)
+    is_image = isinstance(space, Box) and image_axes(space, args)
+    return ImageEncoder(space, args) if is_image else VectorEncoder(space, args)
+
+
+def image_axes(space: Box, args: Args) -> tuple[int, ...]:
+    """The axes of an image's height and width; none if the Box is no image."""
+    if len(space.shape) == 3:
+        return (1, 2) if space.shape[0] < space.shape[2] else (0, 1)  # the shorter end holds the channels
+    # A grey picture, or a stack of frames, has two neighbouring axes that are long, and the bounds of pixels.
+    shorter_sides = [min(pair) for pair in itertools.pairwise(space.shape)]
+    if max(shorter_sides, default=0) < 32 or args.encoder == "mlp":
+        return ()
+    if args.encoder == "auto" and (space.low.min() < -1 or space.high.max() > 255):
+        return ()
+    axis = shorter_sides.index(max(shorter_sides))
+    return axis, axis + 1
+
+
+class VectorEncoder(nn.Module):
+    def __init__(self, space: Any, args: Args) -> None:
+        super().__init__()
+        self.ndim = len(space.shape)
+        self.size = math.prod(space.shape)
+        is_standardized = args.norm_obs and isinstance(space, Box)
+        self.normalizer = Normalizer(self.size, space.dtype, args.damp_rare) if is_standardized else None
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """As [..., size]."""
+        return x if self.ndim == 1 else x.reshape(*x.shape[: x.ndim - self.ndim], self.size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalizer(self.arrange(x)) if self.normalizer else self.arrange(x).float()
+
+
+class OneHot(nn.Module):
+    """A code for each choice. One among more than 1,024 options is spelled as digits in base 64, to stay narrow."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.ndim = len(space.shape)
+        self.size = 0
+        digits = []
+        for choice, (count, start) in enumerate(zip(option_counts(space), np.ravel(space.start), strict=True)):
+            units = [1] if count <= 1024 else [64**power for power in range(11) if 64**power < count]
+            for unit in units:
+                width = count if count <= 1024 else min(64, math.ceil(count / unit))
+                digits.append((choice, int(start), unit, width, self.size))
+                self.size += width
+        self.digits = nn.Buffer(torch.tensor(digits).T.contiguous(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        choice, start, unit, width, first_column = self.digits
+        x = x.unsqueeze(-1) if self.ndim == 0 else x.flatten(-self.ndim)
+        columns = first_column + (x.long()[..., choice] - start) // unit % width
+        return torch.zeros(*x.shape[:-1], self.size, device=x.device).scatter_(-1, columns, 1.0)
+
+
+class ImageEncoder(nn.Module):
+    """A CNN and a linear layer. With --encoder mlp it has neither, and only flattens the image."""
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        self.ndim = len(space.shape)
+        self.axes = [axis - self.ndim for axis in image_axes(space, args)]
+        height, width = (space.shape[axis] for axis in self.axes)
+        channels = math.prod(space.shape) // (height * width)
+        self.shape = height, width, channels
+        side = min(height, width)
+        # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
+        self.is_picture = side >= 32 and space.dtype == np.uint8 and space.high.max().item() == 255
+        is_standardized = args.norm_obs and not self.is_picture
+        self.normalizer = Normalizer(channels, space.dtype, args.damp_rare) if is_standardized else None
+
+        kind = args.encoder if args.encoder != "auto" else "nature" if side >= 36 else "small"
+        self.convs = nn.Sequential(*conv_layers(kind, channels, side))
+        self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.size = self.convs(torch.zeros(1, channels, height, width)).numel()
+        self.dense = nn.Sequential()
+        if kind != "mlp":
+            outputs = args.hidden_size or {"small": 128, "nature": 512, "impala": 256}[kind]
+            self.dense.extend([init(nn.Linear(self.size, outputs)), nn.ReLU(inplace=True)])
+            self.size = outputs
+
+    def arrange(self, images: Tensor) -> Tensor:
+        """As [B, height, width, channels]."""
+        return images.movedim(self.axes, [-self.ndim, 1 - self.ndim]).reshape(-1, *self.shape).contiguous()
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.arrange(images)
+        x = self.normalizer(x) if self.normalizer else x.float()
+        x = x.div_(255) if self.is_picture else x
+        x = self.convs(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # in memory, the channels stay last
+        return self.dense(x.flatten(1)).unflatten(0, images.shape[: -self.ndim])
+
+
+def conv_layers(kind: str, channels: int, side: int) -> list[nn.Module]:
+    if kind == "nature" and side < 36:
+        raise UsageError(f"--encoder nature needs 36 pixels a side, not {side}: use --encoder small")
+    layers: list[nn.Module] = []
+    if kind == "small":
+        layers += [init(nn.Conv2d(channels, 16, min(3, side))), nn.ReLU(inplace=True)]
+    if kind == "nature":
+        for inputs, outputs, kernel, stride in (channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1):
+            layers += [init(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)]
+    if kind == "impala":
+        for inputs, outputs in (channels, 16), (16, 32), (32, 32):
+            layers.append(init(nn.Conv2d(inputs, outputs, 3, padding=1), gain=1.0))
+            layers += [nn.MaxPool2d(3, stride=2, padding=1), Residual(outputs), Residual(outputs)]
+        layers.append(nn.ReLU())
+    return layers
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        gain = 6**-0.25  # so that the six blocks together leave the scale about as it was
+        self.first = init(nn.Conv2d(channels, channels, 3, padding=1), gain)
+        self.second = init(nn.Conv2d(channels, channels, 3, padding=1), gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.second(self.first(x.relu()).relu_())
+
+
+class Normalizer(nn.Module):
+    """Standardises the last axis by the statistics of all that it has observed, and clips the result."""
+
+    def __init__(self, size: int, dtype: Any = np.float32, damp_rare: bool = False) -> None:
+        super().__init__()
+        precision = torch.float32 if np.can_cast(dtype, np.float32) else torch.float64  # a large offset needs digits
+        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))  # count, mean, variance, largest size
+        self.mean = nn.Buffer(torch.zeros(size, dtype=precision))
+        self.std = nn.Buffer(torch.ones(size, dtype=precision))
+        self.nonzeros = nn.Buffer(torch.zeros(size, dtype=torch.float64)) if damp_rare else None
+
+    @property
+    def spread(self) -> Tensor:
+        """Unlike `std`, 0 while nothing has varied."""
+        return self.moments[2].sqrt().to(self.std.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean).div_(self.std).clamp_(-10, 10).float()
+
+    def observe(self, rows: Tensor) -> None:
+        """Learn from the inputs [rows, size] of a rollout. Keep what you learn in buffers, which are saved."""
+        if not len(rows):
+            return
+        count, mean, variance, peak = self.moments
+        offset = rows[0].to(self.mean.dtype)  # taken off first, or a large one costs the variance its digits
+        new_variance, new_mean = torch.var_mean(rows - offset, 0, correction=0)
+        share = len(rows) / (count + len(rows))
+        shift = offset.double() + new_mean - mean
+        variance.copy_((1 - share) * (variance + share * shift.square()) + share * new_variance)  # Chan et al., 1979
+        mean += share * shift
+        count += len(rows)
+        peak.clamp_(min=rows.abs().amax(0))
+        self.mean.copy_(mean)
+        self.std.copy_(torch.where(variance == 0, 1, variance.sqrt()))
+        if self.nonzeros is not None:  # divide a feature that is mostly 0 by about its size when it is not
+            self.nonzeros += rows.count_nonzero(0)
+            self.std /= torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1)
+
+
+@torch.no_grad()
+def update_normalizers(agent: Agent, batch: Data) -> None:
+    """Let each `Normalizer` of the network, wherever it is, observe its inputs at the batch's valid steps."""
+    waiting = {x for name, x in agent.named_modules() if isinstance(x, Normalizer) and not name.endswith("statistics")}
+
+    def observe(normalizer: Any, inputs: tuple[Tensor, ...]) -> None:
+        if normalizer in waiting:
+            waiting.remove(normalizer)
+            rows = inputs[0].reshape(*batch["valid"].shape, -1, inputs[0].shape[-1])[batch["valid"]].flatten(0, 1)
+            normalizer.observe(limit_outliers(rows, normalizer.spread))
+
+    for name, part in agent.named_modules():
+        if isinstance(part, VectorEncoder | ImageEncoder) and part.normalizer and ".parts." in name:
+            observe(part.normalizer, (part.arrange(batch["obs"][name.rpartition(".")[2]]),))
+    if waiting:  # only a forward pass shows the inputs of the others
+        with ExitStack() as hooks:
+            for normalizer in waiting:
+                hooks.enter_context(normalizer.register_forward_pre_hook(observe))
+            agent.values(agent(batch)[1], batch["obs"])
+
+
+def limit_outliers(rows: Tensor, spread: Tensor) -> Tensor:
+    """For statistics to learn from: the rows, with no value more than 20 spreads outside their middle half.
+
+    So one outlier moves the statistics little, and a size that keeps coming moves them a step each time.
+    """
+    if not rows.is_floating_point() or not len(rows):
+        return rows
+    sample = rows[torch.linspace(0, len(rows) - 1, min(len(rows), 255), dtype=torch.float64).long()].sort(0).values
+    low, high = sample[len(sample) // 4], sample[-1 - len(sample) // 4]
+    spread = torch.max(spread, high - low)
+    spread = spread.where(spread > 0, math.inf)  # while nothing has varied, there is nothing to judge by
+    return rows.clamp(low - 20 * spread, high + 20 * spread)
 
 
 class Memory(nn.Module):
@@ -288,7 +847,7 @@ class Memory(nn.Module):
         super().__init__()
         self.size = size
         self.cell = init(nn.LSTMCell(inputs, size), gain=1.0)
-        self.has_stock_step = is_stock_step(self.step)
+        self.check_replay(inputs)
 
     def initial_state(self, num_envs: int) -> Data:
         zeros = self.cell.weight_hh.new_zeros(num_envs, self.size)
@@ -300,19 +859,130 @@ class Memory(nn.Module):
         return hidden, {"hidden": hidden, "cell": cell}
 
     def replay(self, xs: Tensor, starts: Tensor, state: Data) -> Tensor:
-        if self.has_stock_step and type(self.cell) is nn.LSTMCell:  # then this is the loop below, ten times faster
-            return replay_lstm(self.cell, xs, starts, state["hidden"], state["cell"])
-        outputs = []
-        for x, start in zip(xs, starts, strict=True):
-            output, state = self.step(x, start, state)
-            outputs.append(output)
-        return torch.stack(outputs)
+        """What a loop over `step` gives, ten times faster. If you change `step`, write that loop here."""
+        return replay_lstm(starts, xs, state["hidden"], state["cell"], *self.cell.parameters())
 
     def forward(self, x: Tensor, start: Tensor, state: Data) -> tuple[Tensor, Data]:
         """Take one step [N, ...], or replay many [T, N, ...] from the state that was recorded at the first."""
         if start.ndim == 1:
             return self.step(x, start, state)
         return self.replay(x, start, tree_map(lambda recorded: recorded[0], state)), {}
+
+    def check_replay(self, inputs: int) -> None:
+        """Acting uses `step` and learning uses `replay`, so an edit must change both."""
+        xs = torch.arange(8 * 2 * inputs).sin().view(8, 2, inputs)  # any numbers will do
+        starts = torch.arange(8 * 2).view(8, 2) % 5 == 0
+        state = self.eval().initial_state(2)
+        for x, start, replayed in zip(xs, starts, self.replay(xs, starts, state), strict=True):
+            output, state = self.step(x, start, state)
+            if not torch.allclose(output, replayed, atol=1e-3):
+                raise UsageError("Memory.replay does not give what Memory.step does: make it a loop over `step`")
+        self.train()
+
+
+def replay_lstm(starts: Tensor, xs: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Tensor:
+    """A cell's outputs over a sequence [T, N, ...], in one call to torch's LSTM, which cannot zero its state midway.
+
+    So a filler step goes before each start. In it, one extra input with a huge negative weight shuts every gate.
+    """
+    steps, num_envs, size = xs.shape
+    rows = (torch.arange(steps, device=xs.device).unsqueeze(-1) + starts.cumsum(0)).unsqueeze(-1)  # [T, N, 1]
+    length = int(rows.max()) + 1 if xs.is_cpu else 2 * steps  # to count the starts, a GPU would have to wait
+    fillers = nn.functional.pad(xs.new_zeros(length, num_envs, size), (0, 1), value=1.0)
+    sequence = fillers.scatter(0, rows.expand(-1, -1, size + 1), nn.functional.pad(xs, (0, 1)))
+
+    weights = nn.functional.pad(weights[0], (0, 1), value=-1e6), *weights[1:]
+    block = torch.cat([x.flatten() for x in weights])  # cuDNN wants them side by side in memory
+    views = [piece.view_as(x) for piece, x in zip(block.split([x.numel() for x in weights]), weights, strict=True)]
+    state = hidden[None].contiguous(), cell[None].contiguous()
+    options: Any = dict(has_biases=True, num_layers=1, dropout=0.0, train=True, bidirectional=False, batch_first=False)
+    outputs, _, _ = torch.lstm(sequence, state, views, **options)
+    return outputs.gather(0, rows.expand(-1, -1, hidden.shape[-1]))
+
+
+class Actions(nn.Module):
+    """An action space as the agent sees it: the index of each discrete choice, then each Box entry from -1 to 1."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.space = space
+        spaces = list(leaves(space).values())
+        if not spaces or not all(isinstance(part, ArraySpace) for part in spaces):
+            raise UsageError(f"cannot act in {space}: wrap it as Box, Discrete, MultiDiscrete or MultiBinary parts")
+        self.counts = [count for part in spaces for count in option_counts(part)]
+        self.dims = sum(part.low.size for part in spaces if isinstance(part, Box))
+        self.size = len(self.counts) * max(self.counts, default=0) + self.dims
+        zero = torch.zeros(len(self.counts) + self.dims, dtype=torch.float32 if self.dims else torch.long)
+        self.zero = nn.Buffer(zero, persistent=False)
+        exists = torch.arange(max(self.counts, default=0)) < torch.tensor(self.counts).unsqueeze(-1)
+        self.exists = nn.Buffer(exists, persistent=False)  # [K, options]; some choices may have fewer options
+        self.entries = nn.Buffer(exists.flatten().cumsum(0).view_as(exists) - 1, persistent=False)  # in a joined mask
+        self.parts = nn.ModuleList()
+        next_column = {"choice": 0, "box": len(self.counts)}
+        for part in spaces:
+            kind = "box" if isinstance(part, Box) else "choice"
+            self.parts.append(ActionPart(part, next_column[kind]))
+            next_column[kind] += math.prod(part.shape)
+
+    def forward(self, action: Tensor, convert: Callable) -> Any:
+        """The action as the environment takes it. Only there is it clipped: learning needs the one that was drawn."""
+        return nest(self.space, (convert(part(action)) for part in self.parts))
+
+    def features(self, action: Tensor) -> Tensor:
+        """The choices as one-hot codes, then the Box entries."""
+        choices, rest = action.tensor_split([len(self.counts)], -1)
+        codes = choices.unsqueeze(-1) == torch.arange(self.exists.shape[1], device=action.device)
+        return torch.cat([codes.flatten(-2), rest], -1).float()
+
+    def legal(self, mask: Any, count: int) -> Tensor:
+        """[N, K, options], from the masks of `count` environments, each with those of all choices joined."""
+        if mask is None:  # final observations need none
+            mask = np.zeros((count, sum(self.counts)))
+        if isinstance(mask, Mapping | tuple | list) or mask.dtype == np.object_:
+            require_package("An action mask in several parts")
+            mask = onefile_rl.join_masks(mask, self.space, count)
+        mask = as_tensor(mask, self.exists.device).flatten(1) > 0
+        if mask.shape != (count, sum(self.counts)):
+            raise EnvError(f"the action masks have the shape {tuple(mask.shape)}, for {sum(self.counts)} options each")
+        return mask[:, self.entries] & self.exists
+
+
+class ActionPart(nn.Module):
+    """One array of an action, which is made from some columns of the agent's."""
+
+    def __init__(self, space: Any, first_column: int) -> None:
+        super().__init__()
+        self.shape = space.shape
+        self.columns = slice(first_column, first_column + math.prod(space.shape))
+        self.dtype = getattr(torch, space.dtype.name)
+        self.is_box = isinstance(space, Box)
+        constants = {"start": np.array(getattr(space, "start", 0), int)}
+        if self.is_box:  # -1 to 1 is stretched over the bounds; with one bound or none, it lies as near 0 as it can
+            largest = np.finfo(space.dtype).max.item() if space.dtype.kind == "f" else np.nextafter(2.0**63, 0)
+            low = space.low.astype(float).clip(min=-largest)
+            high = space.high.astype(float).clip(max=largest)
+            is_bounded = space.bounded_below & space.bounded_above & (low > -1e30) & (high < 1e30)
+            centre = np.where(is_bounded, high / 2 + low / 2, np.clip(0, low + 1, high - 1))
+            constants = dict(low=low, high=high, centre=centre, radius=np.where(is_bounded, high / 2 - low / 2, 1))
+        for name, x in constants.items():
+            self.register_buffer(name, torch.tensor(x), persistent=False)
+
+    def forward(self: Any, action: Tensor) -> Tensor:
+        x = action[:, self.columns].reshape(-1, *self.shape)
+        if not self.is_box:
+            return (x.long() + self.start).to(self.dtype)
+        x = self.centre.addcmul(self.radius, x.to(self.centre.dtype))
+        x = x.fmax(self.low).fmin(self.high)  # unlike clamp, legal even from NaN
+        return (x if self.dtype.is_floating_point else x.round()).to(self.dtype)
+
+
+def nest(space: Space, values: Iterator[Any]) -> Any:
+    """The reverse of `leaves`: one value for each part, nested as the space is."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: nest(part, values) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(nest(part, values) for part in space)
+    return next(values)
 
 
 def make_head(actions: Actions, args: Args) -> CategoricalHead | GaussianHead | MixedHead:
@@ -327,14 +997,13 @@ class CategoricalHead(nn.Module):
 
     def __init__(self, actions: Actions) -> None:
         super().__init__()
-        self.shape = len(actions.counts), max(actions.counts)
-        self.size = math.prod(self.shape)
-        exists = torch.arange(self.shape[1]) < torch.tensor(actions.counts).unsqueeze(-1)
-        self.exists = None if exists.all() else nn.Buffer(exists, persistent=False)  # if some have fewer options
+        self.shape = actions.exists.shape
+        self.size = actions.exists.numel()
+        self.exists = None if actions.exists.all() else nn.Buffer(actions.exists, persistent=False)
 
     def forward(self, outputs: Tensor, step: Data) -> Categorical:
         logits = outputs.view(outputs.shape[:-1] + self.shape)
-        legal = step.get("legal", self.exists)  # the step has it under --mask-actions
+        legal = step.get("legal", self.exists)  # the step has it if the environment offers a mask
         if legal is not None:
             logits = logits.masked_fill(~legal, -1e9)  # with -inf, the entropy's 0 * log 0 would be NaN
         return Categorical(logits.log_softmax(-1))
@@ -389,7 +1058,7 @@ class GaussianHead(nn.Module):
 
 
 class Gaussian(NamedTuple):
-    """D independent normals. An action is [..., D]; `Envs` stretches -1 to 1 over the Box, and clips the rest."""
+    """D independent normals. An action is [..., D]; `Actions` stretches -1 to 1 over the Box, and clips the rest."""
 
     mean: Tensor  # [..., D]
     log_std: Tensor  # [D], or [..., D]
@@ -412,7 +1081,8 @@ class Gaussian(NamedTuple):
         return {"mean": self.mean, "log_std": self.log_std.expand_as(self.mean)}
 
     def kl_from(self, old: Data) -> Tensor:
-        log_ratio, z = old["log_std"] - self.log_std, (old["mean"] - self.mean) / self.log_std.exp()
+        log_ratio = old["log_std"] - self.log_std
+        z = (old["mean"] - self.mean) / self.log_std.exp()
         return (0.5 * (z.square() + (2 * log_ratio).expm1()) - log_ratio).sum(-1)
 
 
@@ -461,15 +1131,6 @@ Policy = Categorical | Gaussian | Mixed  # `kl_from` is KL(old || this one), whe
 
 
 # ---- Rollout ---------------------------------------------------------------------------------------------------------
-#
-# After an episode, most environments spend a step on resetting. It stays in the tensors, with `valid` false, and
-# gets no weight anywhere. Most batched simulators reset at once, so a final observation has no row of its own.
-#
-#                a step to reset             at once
-#   obs          last    final    first      last    first
-#   terminated   True    False    False      True    False      (or truncated, at a time limit)
-#   valid        True    False    True       True    True
-#   start        False   False    True       False   True
 
 
 def act(agent: Agent, step: Data) -> tuple[Data, Data]:
@@ -479,30 +1140,30 @@ def act(agent: Agent, step: Data) -> tuple[Data, Data]:
     return {"action": action, "log_prob": policy.log_prob(action), "features": features}, state
 
 
-def collect(agent: Agent, envs: Envs, state: Data, num_steps: int) -> tuple[Data, Data]:
-    """Act for T steps. Returns the rollout, and the state to go on from.
+def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data]:
+    """Act for T steps. Returns the rollout buffer, and the state to go on from.
 
     [1, N, ...]      state, as it was before the first step: replay reads no more, and a memory may be large
-    [T + 1, N, ...]  obs, start, last_action, value; with --mask-actions, legal [..., K, options]
-    [T, N, ...]      action, log_prob, reward, terminated, truncated, valid, next, next_values
+    [T + 1, N, ...]  obs, start, last_action, value; with a mask, legal [..., K, options]
+    [T, N, ...]      action, log_prob, reward, terminated, truncated, ended, valid, success, next_value
 
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
-    `next["obs"]` is the observation that each step led to, and `next_values` are its values.
-    With --norm-obs, a part that float32 cannot hold stays float64 until the encoder has standardised it.
+    Where environments reset at once, `final_obs` and `final_state` [T, N, ...] are those of the steps that `ended`.
     """
     first_state = state
     steps = []
     with torch.inference_mode():
-        for _ in range(num_steps):
-            step = envs.observe()
-            choice, state = compiled(act)(agent, step | {"state": state})
+        for _ in range(run.args.num_steps):
+            run.check_signals()
+            step = envs.now
+            choice, state = run.compiled(act)(agent, step | {"state": state})
             steps.append(step | choice | envs.step(choice["action"]))
-        last_step = envs.observe()
-        _, last_step["features"], _ = agent(last_step | {"state": state})
-    rollout = stack([*steps, last_step])
-    rollout["state"] = stack([first_state])
-    if "next" not in rollout:  # `envs.step` gives it only where a final obs has no row of its own
-        rollout["next"] = {"obs": tree_map(lambda x: x[1:], rollout["obs"])}
+            if envs.resets_at_once:
+                steps[-1]["final_state"] = state
+        _, last_features, _ = agent(envs.now | {"state": state})
+    rollout = stack([*steps, envs.now | {"features": last_features}], envs.device)
+    rollout["state"] = stack([first_state], envs.device)
+    envs.check(rollout, f"after step {run.global_step:,}")
     features = rollout.pop("features")  # acting needs no values, so the critic sees all steps at once
     return with_values(agent, rollout, features), state
 
@@ -513,63 +1174,56 @@ def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
     if features is None:
         _, features, _ = agent(rollout)
     values = agent.values(features, rollout["obs"])
-    return rollout | values | {"next_values": look_ahead(agent, rollout, values)}
+    next_values = look_ahead(agent, rollout, values)
+    return rollout | values | {f"next_{name}": x for name, x in next_values.items()}
 
 
 def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
     """The values [T, N] to bootstrap from, which are mostly the next row's. After a termination, GAE ignores them."""
     next_values = tree_map(lambda x: x[1:], values)
-    lacks_row = rollout["truncated"] & rollout["start"][1:]  # a time limit, after which the environment reset at once
-    if not lacks_row.any():
+    if "final_obs" not in rollout or not rollout["truncated"].any():
         return next_values
-    where = lacks_row.nonzero(as_tuple=True)
-    final_step = tree_map(lambda x: x[where], rollout["next"] | {"last_action": rollout["last_action"][1:]})
-    final_step["state"] = states_after(agent, rollout, lacks_row) if rollout["state"] else {}
-    final_step["start"] = torch.zeros_like(where[0], dtype=torch.bool)
+    where = rollout["truncated"].nonzero(as_tuple=True)  # time limits, after which the environment reset at once
+    final_step = dict(obs=rollout["final_obs"], state=rollout["final_state"], last_action=rollout["action"])
+    final_step = tree_map(lambda x: x[where], final_step) | {"start": torch.zeros_like(where[0], dtype=torch.bool)}
     _, features, _ = agent(final_step)
     final_values = agent.values(features, final_step["obs"])
-    return tree_map(lambda x, final: x.index_put(where, final), next_values, final_values)
-
-
-def states_after(agent: Agent, rollout: Data, is_chosen: Tensor) -> Data:
-    """The memory after each chosen step [T, N], found by taking the steps again with the agent as it is now."""
-    steps = {key: x for key, x in rollout.items() if key != "state"}
-    state = tree_map(itemgetter(0), rollout["state"])
-    _, chosen_envs = is_chosen.nonzero(as_tuple=True)
-    kept = []
-    for t, indices in enumerate(chosen_envs.split(is_chosen.sum(1).tolist())):
-        _, _, state = agent(tree_map(itemgetter(t), steps) | {"state": state})
-        kept.append(tree_map(itemgetter(indices), state))
-    return tree_map(lambda *rows: torch.cat(rows), *kept)
+    return {name: x.index_put(where, final_values[name]) for name, x in next_values.items()}
 
 
 def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
     """The rewards [T, N] that are learned from. Call it once a rollout, as the scaler learns from each call."""
-    rewards = rollout["reward"].sign() if args.clip_reward else rollout["reward"]
+    rewards = (rollout["reward"].sign() if args.clip_reward else rollout["reward"]).float()
     return agent.reward_scaler(rewards, rollout) if args.norm_reward else rewards
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of their discounted sum."""
+    """Divides rewards by the running standard deviation of their discounted sum."""
 
     def __init__(self, gamma: float) -> None:
         super().__init__()
         self.gamma = gamma
         self.running_sum = torch.tensor(0.0)  # not saved: a continued run starts new episodes
-        self.statistics = Statistics(1)
+        self.statistics = Normalizer(1)
+        self.is_inherited = False  # by --init-from, and not yet compared with this task
 
     def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
-        valid, statistics = rollout["valid"], self.statistics
-        usual_size = torch.max(statistics.peak / 10, rewards.abs().median())
-        tamed = tame(rewards.reshape(-1, 1), torch.max(statistics.deviation, usual_size), "reward").view_as(rewards)
+        statistics = self.statistics
+        peak = statistics.moments[3]
+        usual_size = torch.max(statistics.spread, torch.max(peak.float() / 10, rewards.abs().median()))
+        limited = limit_outliers(rewards.reshape(-1, 1), usual_size).view_as(rewards)
         sums = []
-        for reward, decay in zip(tamed, self.gamma * ~rollout["start"][:-1], strict=True):
+        for reward, decay in zip(limited, self.gamma * ~rollout["start"][:-1], strict=True):
             self.running_sum = reward.addcmul(decay, self.running_sum)  # reward + decay * running_sum
             sums.append(self.running_sum)
-        statistics.observe(torch.stack(sums)[valid])
+        returns = torch.stack(sums)
+        if self.is_inherited and returns.any():
+            self.is_inherited = False
+            if not 1 / 30 < returns.abs().max() / torch.max(peak, statistics.spread) < 30:
+                statistics.moments.zero_()  # this task's rewards are on another scale
+        statistics.observe(returns[rollout["valid"]].unsqueeze(-1))
         # A rare reward is many deviations large. Clipping would make all such rewards equal, so widen the scale.
-        *_, largest_reward = moments(rewards[valid].unsqueeze(-1)).float()
-        return rewards / torch.max(statistics.std, torch.max(statistics.peak, largest_reward) / 10)
+        return rewards / torch.max(statistics.std, torch.max(peak.float(), rewards.abs().max()) / 10)
 
 
 # ---- Algorithm -------------------------------------------------------------------------------------------------------
@@ -591,11 +1245,10 @@ def compute_gae(
 
 def make_batch(rollout: Data, rewards: Tensor, args: Args) -> Data:
     """The first T rows of everything in the rollout, with the advantages and the critic's targets."""
-    batch = tree_map(lambda x: x[: len(rewards)], rollout)
-    del batch["next"]  # no loss reads these two, so the update need not copy them
-    next_values = batch.pop("next_values")
+    kept = {name: x for name, x in rollout.items() if not name.startswith("final_")}  # no loss reads those
+    batch = tree_map(lambda x: x[: len(rewards)], kept)
     batch["advantage"] = compute_gae(
-        rewards, batch["value"], next_values["value"], batch["terminated"], batch["truncated"], args
+        rewards, batch["value"], batch["next_value"], batch["terminated"], batch["truncated"], args
     )
     batch["return"] = batch["value"] + batch["advantage"]
     if args.norm_adv:
@@ -639,40 +1292,38 @@ def ppo_loss(agent: Agent, batch: Data, args: Args, trained: str = "both") -> tu
 
     entropy = policy.entropy()
     # The two share no parameter, and Adam skips those that get no gradient, so one optimiser serves both.
-    for_policy, for_value = policy_loss - args.ent_coef * entropy, args.vf_coef * value_loss
+    for_policy = policy_loss - args.ent_coef * entropy
+    for_value = args.vf_coef * value_loss
     loss = {"policy": for_policy, "value": for_value, "both": for_policy + for_value}[trained]
     charted = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     charted |= dict(old_approx_kl=-log_ratio, approx_kl=ratio - 1 - log_ratio, clipfrac=ratio != clipped_ratio)
     return loss, charted
 
 
-def clip_gradients(agent: Agent, parameters: list[Tensor], args: Args) -> Tensor:
-    """Returns their norm before clipping; with --clip-apart, that of all but the critic's layers."""
-    limit = args.max_grad_norm or math.inf
-    if args.clip_apart:
-        critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
-        clip_grad_norm(critic, limit)
-        parameters = [p for p in parameters if p not in set(critic)]
-    return clip_grad_norm(parameters, limit)
-
-
-def gradient_step(
-    loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
-) -> Data:
-    """Descend the mean loss of the valid steps. Returns what to chart, with the `weight` of each step in its mean."""
-    loss, charted = loss_function(agent, batch, args)
+def gradient_step(loss_function: Callable, agent: Agent, optimizer: Any, batch: Data, args: Args) -> Data:
+    """Descend the mean loss of the valid steps. Returns the means to chart."""
     weights = batch["valid"] / batch["valid"].sum()
+    loss, charted = loss_function(agent, batch, args)
     optimizer.zero_grad()
     (weights * loss).sum().backward()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    grad_norm = clip_gradients(agent, parameters, args)
+    grad_norm = clip_gradients(agent, optimizer, args)
     optimizer.step()
-    return tree_map(Tensor.detach, charted) | {"grad_norm": grad_norm, "weight": weights}
+    with torch.no_grad():
+        means = torch.stack(list(charted.values())).flatten(1) @ weights.flatten()
+    return dict(zip(charted, means, strict=True), grad_norm=grad_norm)
 
 
-def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Data, rewards: Tensor, args: Args
-) -> tuple[Data, dict[str, float]]:
+def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
+    """Returns their norm before clipping; with --clip-apart, that of all but the critic's layers."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if args.clip_apart:
+        critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
+        nn.utils.clip_grad_norm_(critic, args.max_grad_norm or math.inf, foreach=True)
+        parameters = [p for p in parameters if p not in set(critic)]
+    return nn.utils.clip_grad_norm_(parameters, args.max_grad_norm or math.inf, foreach=True)
+
+
+def update(agent: Agent, optimizer: Any, rollout: Data, rewards: Tensor, args: Args, run: Run) -> tuple[Data, Data]:
     """Train on one rollout. Returns the first epoch's batch, and the losses averaged over the gradient steps."""
     batch = first_batch = make_batch(rollout, rewards, args)
     epochs = ["both"] * args.e_policy
@@ -684,8 +1335,9 @@ def update(
             batch = make_batch(with_values(agent, rollout), rewards, args)
         epoch = []
         for minibatch in minibatches(batch, args):
-            check_signals()
-            charted = compiled(gradient_step)(partial(ppo_loss, trained=trained), agent, optimizer, minibatch, args)
+            run.check_signals()
+            loss_function = partial(ppo_loss, trained=trained)
+            charted = run.compiled(gradient_step)(loss_function, agent, optimizer, minibatch, args)
             if trained != "value":  # there the ratio is 1, and would water down the KL
                 epoch.append(charted)
         history += epoch
@@ -694,13 +1346,27 @@ def update(
     return first_batch, mean_losses(history)
 
 
+def auxiliary_phase(agent: Agent, optimizer: Any, buffer: list[Data], args: Args, run: Run) -> dict[str, float]:
+    """Train on a policy phase's batches. Returns the charted losses, averaged over the gradient steps."""
+    buffer = [with_old_policy(agent, batch, args, run) for batch in buffer]
+    history = []
+    for epoch in range(args.e_auxiliary):
+        run.logs.bar.set_description_str(f"auxiliary epoch {epoch + 1}/{args.e_auxiliary} ")
+        for indices in torch.randperm(len(buffer) * width(buffer[0])).split(args.num_aux_rollouts):
+            minibatch = take_trajectories(buffer, indices)
+            if minibatch["valid"].any():
+                history.append(aux_gradient_step(agent, optimizer, minibatch, args, run))
+    run.logs.bar.set_description_str("")
+    return mean_losses(history)
+
+
 @torch.no_grad()
-def with_old_policy(agent: Agent, batch: Data, args: Args) -> Data:
+def with_old_policy(agent: Agent, batch: Data, args: Args, run: Run) -> Data:
     """A batch of the buffer, with the policy as it is now. It goes to the device in pieces, as in learning."""
     pieces = []
     for indices in torch.arange(width(batch)).split(math.ceil(args.num_aux_rollouts / args.n_aux_grad_accum)):
-        check_signals()
-        policy, _, _ = agent(to_device(select(batch, 1, indices), agent))
+        run.check_signals()
+        policy, _, _ = agent(to_device(select(batch, 1, indices), run.device))
         pieces.append(tree_map(Tensor.cpu, policy.snapshot()))
     return batch | {"old_policy": join(pieces)}
 
@@ -715,8 +1381,15 @@ def width(batch: Data) -> int:
     return batch["valid"].shape[1]
 
 
-def join(batches: list[Data]) -> Data:
-    return tree_map(lambda *parts: torch.cat(parts, 1), *batches)
+def join(batches: list[Any]) -> Any:
+    """Side by side, along the axis of the environments."""
+    if isinstance(batches[0], Tensor):
+        return torch.cat(batches, 1)
+    return {key: join([batch[key] for batch in batches]) for key in batches[0]}
+
+
+def to_device(data: Data, device: torch.device) -> Data:
+    return tree_map(lambda x: x.to(device), data)
 
 
 def aux_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
@@ -729,51 +1402,31 @@ def aux_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
     return args.beta_clone * kl + aux_value_loss + real_value_loss, charted
 
 
-def backpropagate(loss_function: Callable, agent: Agent, batch: Data, args: Args) -> Data:
-    """Add the gradient of the weighted loss to the parameters' own. Returns what to chart."""
-    loss, charted = loss_function(agent, batch, args)
-    (batch["weight"] * loss).sum().backward()
-    return tree_map(Tensor.detach, charted) | {"weight": batch["weight"]}
-
-
-def aux_gradient_step(
-    loss_function: Callable, agent: Agent, optimizer: torch.optim.Optimizer, batch: Data, args: Args
-) -> list[Data]:
+def aux_gradient_step(agent: Agent, optimizer: Any, batch: Data, args: Args, run: Run) -> Data:
     """`gradient_step` in --n-aux-grad-accum pieces, of which only one is on the device at a time."""
     batch = batch | {"weight": batch["valid"] / batch["valid"].sum()}
     if not args.lstm_size:  # an LSTM needs whole trajectories in each piece too
         batch = tree_map(lambda x: x.flatten(0, 1), batch)
-    axis, history = batch["valid"].ndim - 1, []
+    axis = batch["valid"].ndim - 1
+    shares = []
     optimizer.zero_grad()
     for indices in filter(len, torch.arange(batch["valid"].shape[axis]).tensor_split(args.n_aux_grad_accum)):
-        check_signals()
-        piece = to_device(select(batch, axis, indices), agent)
-        history.append(compiled(backpropagate)(loss_function, agent, piece, args))
+        run.check_signals()
+        piece = to_device(select(batch, axis, indices), run.device)
+        shares.append(run.compiled(backpropagate)(aux_loss, agent, piece, args))
     if args.max_grad_norm:
-        clip_gradients(agent, list(agent.parameters()), args)
+        clip_gradients(agent, optimizer, args)
     optimizer.step()
-    return history
+    return tree_map(Tensor.sum, stack(shares, run.device))
 
 
-def auxiliary_phase(
-    agent: Agent, optimizer: torch.optim.Optimizer, buffer: list[Data], args: Args, show: Callable[[str], None]
-) -> dict[str, float]:
-    """Train on a policy phase's batches. Returns the charted losses, averaged over the gradient steps."""
-    buffer = [with_old_policy(agent, batch, args) for batch in buffer]
-    history = []
-    for epoch in range(args.e_auxiliary):
-        show(f"auxiliary epoch {epoch + 1}/{args.e_auxiliary} ")
-        for indices in torch.randperm(len(buffer) * width(buffer[0])).split(args.num_aux_rollouts):
-            minibatch = take_trajectories(buffer, indices)
-            if minibatch["valid"].any():
-                history += aux_gradient_step(aux_loss, agent, optimizer, minibatch, args)
-    show("")
-    return mean_losses(history)
-
-
-def to_device(data: Data, agent: Agent) -> Data:
-    device = agent.policy_layer.weight.device
-    return tree_map(lambda x: x.to(device), data)
+def backpropagate(loss_function: Callable, agent: Agent, batch: Data, args: Args) -> Data:
+    """Add the gradient of the weighted loss to the parameters' own. Returns the weighted sums to chart."""
+    loss, charted = loss_function(agent, batch, args)
+    (batch["weight"] * loss).sum().backward()
+    with torch.no_grad():
+        sums = torch.stack(list(charted.values())).flatten(1) @ batch["weight"].flatten()
+    return dict(zip(charted, sums, strict=True))
 
 
 def with_scheduled_gamma(args: Args, remaining: float) -> Args:
@@ -793,24 +1446,23 @@ def adapt_rate(rate: float, kl: float, target: float) -> float:
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
-#
-# The plumbing wraps `train`, so that its `args` come with the preset, or the stored run's flags, filled in.
 
 
-def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
+def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Data:
     """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
-    args = replace(args, anneal_lr=False) if args.adaptive_kl else args
-    agent = make_agent(args)
-    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)  # OpenAI's PPG keeps Adam's eps
-    aux_optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
-    checkpoint = Checkpoint(args, agent, optimizer=optimizer, aux_optimizer=aux_optimizer)  # restored, and later saved
-    if args.eval_only:
-        return evaluate(checkpoint)
+    with ExitStack() as cleanup:
+        run = Run(args, callback, cleanup)
+        args = run.args  # with the preset, or the stored run's flags, filled in
+        agent = Agent(*run.spaces, args).to(run.device)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)  # OpenAI keeps Adam's eps
+        aux_optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
+        run.restore(agent, optimizer=optimizer, aux_optimizer=aux_optimizer)  # whatever is named here is also saved
+        if args.eval_only:
+            return run.report_evaluation()
 
-    buffer_size = check_room(agent, args, args.n_iteration, "--n-iteration or --num-envs")
-    with start_run(checkpoint, callback) as run:
-        print(f"  with the auxiliary phase's buffer, {buffer_size / 2**20:,.1f} MiB on the host", flush=True)
-        state = agent.initial_state(run.envs.num_envs)
+        run.check_room(args.n_iteration, "--n-iteration or --num-envs")
+        envs = run.start()
+        state = agent.initial_state(envs.num_envs)
         settings = optimizer.param_groups[0]
         buffer: list[Data] = []
         while not run.is_finished:  # at --total-timesteps, or when the callback says so
@@ -821,10 +1473,10 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
             metrics: dict[str, Any] = {"charts/learning_rate": settings["lr"]}
 
             with run.timed("time/rollout"):
-                rollout, state = collect(agent, run.envs, state, args.num_steps)
+                rollout, state = collect(agent, envs, state, run)
             with run.timed("time/update"):
                 rewards = learning_rewards(agent, rollout, args)
-                batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining))
+                batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining), run)
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
                 buffer.append(tree_map(Tensor.cpu, batch))  # the host has room for a whole policy phase
 
@@ -832,89 +1484,20 @@ def train(args: Args, callback: Callback | None = None) -> dict[str, Any]:
             is_last = run.global_step + batch["valid"].sum().item() >= args.total_timesteps
             if (run.progress["iteration"] + 1) % args.n_iteration == 0 and not is_last:
                 with run.timed("time/auxiliary"):
-                    metrics |= auxiliary_phase(agent, aux_optimizer, buffer, args, run.show)
+                    metrics |= auxiliary_phase(agent, aux_optimizer, buffer, args, run)
                 buffer.clear()
 
             if args.adaptive_kl and "losses/approx_kl" in losses:
                 settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl)
             metrics |= losses | value_metrics(batch)
-            run.warn(diagnose(agent, metrics, args))
+            for message in diagnose(agent, metrics, args):
+                warn(message)
             run.record(rollout, metrics)
             del rollout, batch  # or they would take memory beside the next ones
         return run.finish()
 
 
-# ==== Plumbing ========================================================================================================
-#
-# What an ordinary run needs beside its method. It is the same in all four scripts, and tools/sync.py brings a copy's
-# up to date. Each call of `extra` is a place where a flag or an unusual environment needs the package `onefile_rl`.
-# The method may use the imports below, and these names:
-#
-# Flags     Amount, Whole, Count, Fraction see Args; also Range, Free, Hidden, Json, EnvId, Steps and Interval
-#           UsageError, EnvError           a mistake in the flags, or by the environment: one message, no traceback
-# Data      tree_map, select, stack        on dictionaries of tensors: f of each, index_select of each, and stacking
-#           mean_losses, value_metrics     what to chart of the gradient steps, and of the critic
-#           moments                        each column's count, mean, variance and largest size
-# Layers    init, clip_grad_norm           orthogonal weights and zero biases; torch's clip_grad_norm_
-#           Encoder, Residual, Actions     observations as vectors; IMPALA's block; the layout of an action
-#           replay_lstm, is_stock_step     an LSTM over a whole sequence in one call, and whether Memory may use it
-#           Statistics, Normalizer         running statistics; a layer that standardises by them, which only
-#           update_normalizers, tame       this call moves; the limit on what a glitch can do to them
-# Set-up    make_agent, take_gpu           check the flags, seed the process and build Agent; choose a GPU
-#           Checkpoint, evaluate           what is saved and restored; what --eval-only does
-#           stored_flags, load_policy      the flags as plain values; another run's agent, such as a teacher
-#           check_room                     refuses to start if the rollouts would not fit in memory
-# Run       start_run, Callback            opens the environments and the folder, and gives a Run, which has Envs
-#           compiled(function)             the function itself or, under --compile, its graph
-#           check_signals, SIGNALS         a safe place to save and exit, if a signal has come
-#           ranks                          the processes that share the run; all statistics cover them all
-
-METHOD_NAMES = dict(globals())
-
-# ruff: noqa: E402, F811
-import copy
-import ctypes
-import errno
-import importlib.metadata
-import importlib.util
-import inspect
-import io
-import json
-import operator
-import os
-import random
-import re
-import secrets
-import shlex
-import signal
-import socket
-import sys
-import threading
-import time
-import zipfile
-import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
-from dataclasses import fields, make_dataclass, replace
-from functools import partial, reduce, wraps
-from statistics import fmean
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, TypeVar, get_args, get_origin, get_type_hints
-
-import filelock
-import numpy as np
-import tyro
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-
-SCRIPT = Path(__file__)
-if not TYPE_CHECKING:  # mypy would hide the other names, which it checks for the package
-    __all__ = ["WRAPPERS", "Args", "UsageError", "load_policy", "parse_args", "train"]
+# ---- Helpers ---------------------------------------------------------------------------------------------------------
 
 
 class UsageError(Exception):
@@ -925,251 +1508,42 @@ class EnvError(Exception):
     """The environment broke its contract."""
 
 
+if HAS_PACKAGE:  # it raises the same two, so that a caller has only these to catch
+    from onefile_rl.errors import EnvError, UsageError  # type: ignore[assignment]  # noqa: F811
+
+
 @contextmanager
 def refusing(kinds: Any, problem: str, remedy: str) -> Iterator[None]:
     """Turns errors of these kinds into a UsageError."""
     try:
         yield
-    except UsageError:
-        raise
     except kinds as error:
         raise UsageError(f"{problem} ({error}): {remedy}") from error
 
 
-# ---- The optional package --------------------------------------------------------------------------------------------
+def require_package(wanted_by: str) -> None:
+    if not HAS_PACKAGE:
+        raise UsageError(f"{wanted_by} needs the package onefile_rl: run `pip install .` in a clone of Onefile RL")
 
 
-def extra(name: str, wanted_by: str) -> Callable:
-    """A function of the package, such as "training.video.film", which is given this file's names as `script`."""
-    if not importlib.util.find_spec("onefile_rl"):
-        remedy = f"run `pip install .` in a clone of Onefile RL, or put its folder onefile_rl beside {SCRIPT.name}"
-        raise UsageError(f"{wanted_by} needs the package onefile_rl: {remedy}")
-    module, _, function = f"onefile_rl.{name}".rpartition(".")
-    return partial(getattr(importlib.import_module(module), function), SimpleNamespace(**globals()))
+@cache
+def warn(message: str) -> None:
+    tqdm.write(f"Warning: {message}", sys.stderr)
 
 
-def extra_features(args: Args) -> list[Any]:
-    """An object for each extra flag that is on. It may check the run, wrap the environments, and attach itself."""
-    flags = ["mask_actions", "eval_env_kwargs", "capture_video"]
-    if not args.eval_only:
-        flags = ["stagger", "log_info", "eval_interval", *flags, "compile"]
-    return [extra("features.for_flag", as_flag(flag))(flag, args) for flag in flags if getattr(args, flag, None)]
+@contextmanager
+def closing(env: Any) -> Iterator[Any]:
+    try:
+        yield env
+    finally:
+        try:
+            env.close()
+        except (Exception, SystemExit) as error:  # that must not cost a run its evaluation
+            warn(f"the environment's close() failed, and is ignored: {error!r}")
 
 
-COMPILER = ContextVar[Callable]("compiler", default=lambda function: function)  # --compile sets another
-
-
-def compiled(function: Callable) -> Callable:
-    return COMPILER.get()(function)
-
-
-def load_policy(run_dir: str | os.PathLike) -> Any:
-    """The policy of a run, or of its best/, on the CPU: `policy(obs)` gives an action, `policy.reset()` forgets."""
-    return extra("policy.trained.load_policy", "load_policy")(run_dir)
-
-
-# ---- Reading the flags -----------------------------------------------------------------------------------------------
-
-
-@dataclass(frozen=True)
-class Range:
-    low: float = 0
-    high: float = math.inf
-
-
-def read_with(parse: Callable[[str], Any], kind: type, shown_as: str) -> Any:
-    """Tells tyro how to read a type of flag, how to recognise it, and how to show it."""
-    return tyro.constructors.PrimitiveConstructorSpec(
-        1, shown_as, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
-    )
-
-
-Kind = TypeVar("Kind")
-Free = Annotated[Kind, "free"]
-Hidden = Annotated[Kind, tyro.conf.Suppress]
-Whole = Annotated[int, Range(0)]
-Count = Annotated[int, Range(1)]
-Amount = Annotated[float, Range(0)]
-Fraction = Annotated[float, Range(0, 1)]
-Scientific = Annotated[int, read_with(lambda text: int(float(text) // 1), int, "STEPS")]
-Interval = Annotated[Scientific, Range(0)]
-Steps = Annotated[Scientific, Range(1)]
-EnvId = Annotated[Any, tyro.constructors.PrimitiveConstructorSpec(1, "ID", "".join, bool, lambda x: [x])]
-Json = Annotated[dict[str, Any], read_with(json.loads, dict, "JSON")]
-
-
-class NotesGivenFlags(type):
-    """Records the flags that a program passes to `Args`, so that even one given at its default beats the preset."""
-
-    def __call__(cls: Any, *values: Any, **flags: Any) -> Any:
-        declared = by_position = [each.name for each in fields(cls)]
-        if len(values) > 16:  # the later flags once stood in another order
-            by_position = extra("training.formats.positions", "Args with over 16 values by position")(declared, values)
-        flags = dict(zip(by_position[: len(values)], values, strict=True), **flags)
-        args = super().__call__(**flags)
-        given = list(flags)
-        if "_given" in flags:  # dataclasses.replace passes its changes, and then all other fields in declared order
-            unchanged = [given.pop()]
-            while given and declared.index(given[-1]) < declared.index(unchanged[-1]):
-                unchanged.append(given.pop())
-            given += flags["_given"]
-        args._given = tuple(given)
-        return args
-
-
-DeclaredArgs = Args
-
-
-@dataclass
-class Args(DeclaredArgs, metaclass=NotesGivenFlags):  # type: ignore[no-redef]
-    old_spaces: Hidden[bool] = False  # set for weights from version 0.1.0, which read some spaces otherwise
-    _given: Hidden[Any] = field(default=(), repr=False, compare=False)  # the names of the flags that the user chose
-    _is_parsed: Hidden[bool] = field(default=False, repr=False, compare=False)  # then the others have their defaults
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and name[0] != "_":  # the first time, it is only being initialised
-            self._given += (name,)
-        super().__setattr__(name, value)
-
-
-FLAG_TYPES = get_type_hints(Args, globals(), include_extras=True)
-GIVEN: list[str] = []  # the flags that the user gave to this run, without those that the method sets
-
-
-def as_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def nested_types(hint: Any) -> list[Any]:
-    """A flag's type and all that is inside it, such as its Range and "free"."""
-    return [hint, *(inner for part in get_args(hint) for inner in nested_types(part))]
-
-
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Read the flags twice, as their defaults depend on them: those are the continued run's, or else the preset's."""
-    words = sys.argv[1:] if argv is None else argv
-    if "--help" in words or "-h" in words:
-        show_help()
-    typed = re.findall(r"(?m)^--(?:no[-_])?([\w-]+)", "\n".join(words))
-    given = tuple(name.replace("-", "_") for name in typed)
-    with caller_undisturbed():
-        args: Any = tyro.cli(Args, args=words)
-        args._given = given
-        args = tyro.cli(Args, args=words, default=default_args(args))
-    args._given = given
-    args._is_parsed = True
-    return args
-
-
-def show_help() -> None:
-    """List the flags under the headings that they have in Args, and exit."""
-    groups: list[Any] = []
-    for text in inspect.getsource(DeclaredArgs).split("\n    # -- "):
-        flags = []
-        for name, comment in re.findall(r"(?m)^    (\w+): .*?(?:  # (.*))?$", text):
-            default = field(default_factory=partial(getattr, Args(), name))
-            flags.append((name, Annotated[FLAG_TYPES[name], tyro.conf.arg(help=comment)], default))
-        title = re.sub(r"\W+", "_", text.partition("\n")[0].lower()).strip("_")
-        groups.append((title, make_dataclass(title, flags)))
-    Groups = make_dataclass("Groups", groups)
-    tyro.cli(Groups, args=["--help"], description=DeclaredArgs.__doc__, config=[tyro.conf.OmitArgPrefixes])
-
-
-def resolve(args: Any) -> Args:
-    """The Args that the same flags would give on the command line."""
-    flags = {each.name: as_declared(each.name, getattr(args, each.name)) for each in fields(args)}
-    defaults: Any = default_args(replace(args, **flags))
-    flags.update(preset=flags["preset"] or defaults.preset, old_spaces=defaults.old_spaces)
-    for name, stock in stored_flags(Args()).items():
-        is_open = not args._is_parsed and plain(flags[name]) == stock
-        is_dropped = name == "final_gamma" and "gamma" in args._given  # a program may give gamma after parsing
-        if (is_open or is_dropped) and name not in args._given:
-            flags[name] = getattr(defaults, name)
-    resolved = replace(args, **flags)
-    usual = stored_flags(defaults)
-    GIVEN[:] = [name for name, x in stored_flags(resolved).items() if name in args._given or x != usual.get(name, x)]
-    return resolved
-
-
-def as_declared(name: str, value: Any) -> Any:
-    """A value from a program, such as a path, a list or a NumPy number, in the type that the flag declares."""
-    if name == "env_id":
-        return value if isinstance(value, str) else Maker.of(value)
-    types = nested_types(FLAG_TYPES.get(name))
-    stored = plain(value)
-    if isinstance(value, dict):  # the environment gets its paths and arrays as they are
-        return {key: x.item() if isinstance(x, np.generic) else x for key, x in value.items()}
-    if any(get_origin(each) is tuple for each in types):
-        return tuple(stored) if isinstance(stored, list | tuple) else (stored,)
-    return int(stored) if int in types and isinstance(stored, float) and stored.is_integer() else stored
-
-
-def plain(x: Any) -> Any:
-    """A flag's value in the types that JSON and checkpoints hold."""
-    if isinstance(x, dict):
-        return {plain(key): plain(value) for key, value in x.items()}
-    if isinstance(x, list | tuple):
-        return list(map(plain, x)) if isinstance(x, list) else tuple(map(plain, x))
-    if isinstance(x, np.generic | np.ndarray | os.PathLike):
-        return os.fspath(x) if isinstance(x, os.PathLike) else plain(x.tolist())
-    if isinstance(x, Maker):
-        return str(x)
-    if x is None or type(x) in (bool, int, float, str):
-        return x
-    raise UsageError(f"a flag holds {x!r}, which cannot be stored with the run: give numbers, text or paths")
-
-
-def default_args(args: Any) -> Args:
-    """The flags of the run being continued, or else the preset's."""
-    ranks.connect(args)
-    if stored := share_checkpoint(args.run_dir):
-        defaults = stored_args(stored)
-        if args.eval_only and not defaults.eval_episodes:  # the run skipped its own evaluation
-            defaults.eval_episodes = Args.eval_episodes
-        return defaults
-    with ranks.together():
-        preset = args.preset or choose_preset(args)
-        if preset not in PRESETS:
-            raise UsageError(f"there is no --preset {preset}: use one of {', '.join(PRESETS)}")
-    flags: Data = PRESETS[preset] | {"preset": preset}
-    if source := share_checkpoint(args.init_from):  # its weights need the network that they had
-        network = "hidden_size mlp_layers activation layer_norm linear_std action_momentum damp_rare old_spaces".split()
-        flags |= {name: value for name, value in vars(stored_args(source)).items() if name in network}
-    if args.hidden_size:  # a flag that is given wins, even over another of the preset's
-        flags.pop("mlp_layers", None)
-    if "gamma" in args._given:
-        flags.pop("final_gamma", None)
-    return Args(**flags)
-
-
-def choose_preset(args: Args) -> str:
-    _, action_space = env_spaces(args)
-    if env_family(args) in PRESETS:
-        return env_family(args)
-    if env_family(args) == "simulator" and "game" in PRESETS and extra("envs.batches.is_game", args.env_id)(args):
-        return "game"
-    return "continuous" if any(isinstance(part, Box) for part in leaves(action_space).values()) else "discrete"
-
-
-def check_ranges(args: Args) -> None:
-    for name, value in vars(args).items():
-        ranges = [each for each in nested_types(FLAG_TYPES.get(name)) if isinstance(each, Range)]
-        allowed = ranges[0] if ranges else Range(-math.inf)
-        values = value if isinstance(value, tuple) else [value]
-        for x in values:
-            if isinstance(x, int | float) and not (math.isfinite(x) and allowed.low <= x <= allowed.high):
-                raise UsageError(f"{as_flag(name)} must be finite and from {allowed.low} to {allowed.high}, not {x}")
-
-
-# ---- Dictionaries of tensors -----------------------------------------------------------------------------------------
-
-
-def tree_map(function: Callable[..., Any], data: Data, *others: Data) -> Data:
-    result = {}
-    for key, x in data.items():
-        other_xs = [other[key] for other in others]
-        result[key] = tree_map(function, x, *other_xs) if isinstance(x, dict) else function(x, *other_xs)
-    return result
+def tree_map(function: Callable[..., Any], data: Data) -> Data:
+    return {key: tree_map(function, x) if isinstance(x, dict) else function(x) for key, x in data.items()}
 
 
 def select(data: Data, axis: int, indices: Tensor) -> Data:
@@ -1177,1284 +1551,225 @@ def select(data: Data, axis: int, indices: Tensor) -> Data:
     return tree_map(lambda x: x.index_select(axis, indices), data)
 
 
-def stack(steps: list[Data]) -> Data:
+def stack(steps: list[Data], device: torch.device) -> Data:
     """Stack each of the first step's entries, over the steps that have it."""
-    result = {}
+    result: Data = {}
     for key, first in steps[0].items():
         rows = [step[key] for step in steps if key in step]
-        result[key] = stack(rows) if isinstance(first, dict) else torch.stack(rows)
+        if isinstance(first, dict):
+            result[key] = stack(rows, device)
+        else:
+            result[key] = torch.stack(rows) if isinstance(first, Tensor) else as_tensor(rows, device)
     return result
 
 
 def mean_losses(history: list[Data]) -> dict[str, float]:
-    """The mean of each charted number, over the valid steps of all gradient steps on all ranks."""
-    if not history:
-        return {}
-    names = [name for name in history[0] if name != "weight"]
-    weights = torch.cat([step["weight"] for step in history], -1)
-    sums = []
-    for name in names:
-        values = torch.cat([step[name].expand_as(step["weight"]) for step in history], -1)
-        sums.append((values * weights).sum())
-    *totals, total_weight = ranks.sum(torch.stack([*sums, weights.sum()])).tolist()
-    return {f"losses/{name}": total / total_weight for name, total in zip(names, totals, strict=True)}
+    columns = stack(history, torch.device("cpu")) if history else {}
+    return {f"losses/{name}": x.mean().item() for name, x in columns.items()}
 
 
 def value_metrics(batch: Data) -> dict[str, float]:
-    """The critic's mean, and the share of the returns' variance that it explains."""
-    columns = torch.stack([batch["value"], batch["return"], batch["return"] - batch["value"]], -1)
-    counts, means, variances, _ = moments(columns[batch["valid"]]).tolist()
-    _, return_variance, error_variance = variances
-    metrics = {"rollout/value_mean": means[0]} if counts[0] else {}
-    if return_variance > 1e-10:
-        metrics["losses/explained_variance"] = 1 - error_variance / return_variance
+    """The mean reward and value of a step, and the share of the returns' variance that the critic explains."""
+    rewards, values, returns = (batch[key][batch["valid"]] for key in ("reward", "value", "return"))
+    if not len(values):
+        return {}
+    metrics = {"charts/step_reward": rewards.mean().item(), "rollout/value_mean": values.mean().item()}
+    if len(returns) > 1 and returns.var() > 1e-10:
+        metrics["losses/explained_variance"] = (1 - (returns - values).var() / returns.var()).item()
     return metrics
 
 
-# ---- Stock layers ----------------------------------------------------------------------------------------------------
-
-Layer = TypeVar("Layer", bound=nn.Module)
-clip_grad_norm = nn.utils.clip_grad_norm_
-
-
-def init(layer: Layer, gain: float = 2**0.5) -> Layer:
-    for parameter in layer.parameters():
-        if parameter.ndim > 1:
-            nn.init.orthogonal_(parameter, gain)
-        else:
-            nn.init.zeros_(parameter)
-    return layer
-
-
-class Encoder(nn.Module):
-    """Encodes each part of an observation and joins the results. With `privileged`, the --critic-obs parts alone.
-
-    An image comes as [..., height, width, channels]. Any other part comes flat: a Box of (5, 5) as [..., 25].
-    """
-
-    def __init__(self, space: Space, args: Args, privileged: bool = False) -> None:
-        super().__init__()
-        parts = observed_parts(space, args)
-        if args.encoder not in ("auto", "mlp") and not any(part.image_axes for part in parts):
-            raise UsageError(f"--encoder {args.encoder} needs an image, and {space} has none: use --encoder auto")
-        self.parts = nn.ModuleDict()
-        self.size = 0
-        self.kinds: set[str] = set()
-        for part in parts:
-            if part.is_privileged == privileged:
-                module: Any = ImageEncoder(part, args) if part.image_axes else part.normalizer()
-                self.parts[part.key] = module
-                self.size += module.size if part.image_axes else part.shape[0]
-                self.kinds.add(module.kind if part.image_axes else "mlp")
-        self.has_vectors: bool = "mlp" in self.kinds
-        self.has_cnn: bool = bool(self.kinds - {"mlp"})
-
-    def forward(self, obs: Data) -> Tensor:
-        encoded = [module(obs[key]) for key, module in self.parts.items()]
-        return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
-
-
-class ImageEncoder(nn.Module):
-    """[..., height, width, channels] -> [..., size]."""
-
-    def __init__(self, part: Part, args: Args) -> None:
-        super().__init__()
-        height, width, channels = part.shape
-        side = min(height, width)
-        self.kind: str = args.encoder
-        if self.kind == "auto":
-            self.kind = "nature" if side >= 36 else "small"
-        if self.kind == "nature" and side < 36:
-            raise UsageError(f"--encoder nature needs 36 pixels a side, not {side}: use --encoder small")
-        self.is_picture = part.is_picture
-        self.normalizer = part.normalizer()
-        self.convs = nn.Sequential(*conv_layers(self.kind, channels, side))
-        self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.size = self.convs(torch.zeros(1, channels, height, width)).numel()
-        self.dense = nn.Sequential()
-        if self.kind != "mlp":
-            outputs = args.hidden_size or {"small": 128, "nature": 512, "impala": 256}[self.kind]
-            self.dense.extend([init(nn.Linear(self.size, outputs)), nn.ReLU(inplace=True)])
-            self.size = outputs
-
-    def forward(self, images: Tensor) -> Tensor:
-        x = images.float().div_(255) if self.is_picture else self.normalizer(images).float()
-        x = self.convs(x.flatten(0, -4).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # in memory, channels stay last
-        return self.dense(x.flatten(1)).unflatten(0, images.shape[:-3])
-
-
-def conv_layers(kind: str, channels: int, side: int) -> list[nn.Module]:
-    layers: list[nn.Module] = []
-    if kind == "small":
-        layers += [init(nn.Conv2d(channels, 16, min(3, side))), nn.ReLU(inplace=True)]
-    if kind == "nature":
-        for inputs, outputs, kernel, stride in (channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1):
-            layers += [init(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)]
-    if kind == "impala":
-        for inputs, outputs in (channels, 16), (16, 32), (32, 32):
-            layers.append(init(nn.Conv2d(inputs, outputs, 3, padding=1), gain=1.0))
-            layers += [nn.MaxPool2d(3, stride=2, padding=1), Residual(outputs), Residual(outputs)]
-        layers.append(nn.ReLU())
-    return layers
-
-
-class Residual(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        gain = 6**-0.25  # so that the six blocks together leave the scale about as it was
-        self.first = init(nn.Conv2d(channels, channels, 3, padding=1), gain)
-        self.second = init(nn.Conv2d(channels, channels, 3, padding=1), gain)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.second(self.first(x.relu()).relu_())
-
-
-def is_stock_step(step: Callable) -> bool:
-    """Whether `Memory.step` is unedited, and so does what `replay_lstm` does."""
-    return checksum(inspect.getsource(step)) == 3201086586  # that of its text as we ship it
-
-
-def replay_lstm(lstm: nn.LSTMCell, xs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> Tensor:
-    """A cell's outputs over a sequence [T, N, ...], in one call to torch's LSTM, which cannot zero its state midway.
-
-    So a filler step goes before each start. In it, one extra input with a huge negative weight shuts every gate.
-    """
-    others = [lstm.weight_hh, lstm.bias_ih, lstm.bias_hh]
-    if torch.compiler.is_compiling():  # --compile has made this function an operator
-        return torch.ops.onefile_rl.lstm(starts, [xs, hidden, cell, lstm.weight_ih, *others])
-    steps, num_envs, size = xs.shape
-    fillers_so_far = starts.cumsum(0)
-    new_rows = (torch.arange(steps, device=xs.device).unsqueeze(-1) + fillers_so_far).unsqueeze(-1)  # [T, N, 1]
-    length = int(new_rows.max()) + 1 if xs.is_cpu else 2 * steps  # to count the starts, a GPU would have to wait
-    fillers = nn.functional.pad(xs.new_zeros(length, num_envs, size), (0, 1), value=1.0)
-    sequence = fillers.scatter(0, new_rows.expand(-1, -1, size + 1), nn.functional.pad(xs, (0, 1)))
-
-    weights = [nn.functional.pad(lstm.weight_ih, (0, 1), value=-1e6), *others]
-    block = torch.cat([x.flatten() for x in weights])  # cuDNN wants them side by side in memory
-    views = [piece.view_as(x) for piece, x in zip(block.split([x.numel() for x in weights]), weights, strict=True)]
-    state = hidden[None].contiguous(), cell[None].contiguous()
-    options: Any = dict(has_biases=True, num_layers=1, dropout=0.0, train=True, bidirectional=False, batch_first=False)
-    outputs, _, _ = torch.lstm(sequence, state, views, **options)
-    return outputs.gather(0, new_rows.expand(-1, -1, hidden.shape[-1]))
-
-
-class Statistics(nn.Module):
-    """For each entry of the last axis, of all that every rank has observed. `std` is 1 while nothing varies."""
-
-    def __init__(self, size: int, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__()
-        self.moments = nn.Buffer(torch.zeros(4, size, dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=dtype))
-        self.std = nn.Buffer(torch.ones(size, dtype=dtype))
-        self.is_inherited = False  # by --init-from, and not yet compared with this task
-
-    @property
-    def deviation(self) -> Tensor:
-        return self.moments[2].sqrt().to(self.std.dtype)
-
-    @property
-    def peak(self) -> Tensor:
-        return self.moments[3].to(self.std.dtype)
-
-    @torch.no_grad()
-    def observe(self, x: Tensor) -> None:
-        new = moments(x.reshape(-1, len(self.mean)))
-        if self.is_inherited and new[3].any():
-            self.is_inherited = False
-            old_size = torch.max(self.peak, self.deviation).max()  # version 0.1.0 kept no peak
-            if old_size and not 1 / 30 < new[3].max() / old_size < 30:
-                say("Note: the rewards are on another scale than in --init-from's run, so their scaling starts anew.")
-                self.moments.zero_()
-        self.moments[:] = merge_moments(self.moments, new)
-        _, mean, variance, _ = self.moments
-        self.mean[:] = mean
-        self.std[:] = torch.where(variance == 0, 1, variance.sqrt())
-
-
-def tame(rows: Tensor, deviation: Tensor, name: str) -> Tensor:
-    """For statistics to learn from: the rows, with no value more than 20 deviations outside their middle half.
-
-    So one glitch moves the statistics little, and a size that keeps coming moves them a step each time.
-    """
-    if not rows.is_floating_point() or not len(rows):
-        return rows
-    sample = rows[torch.linspace(0, len(rows) - 1, min(len(rows), 255)).long()].sort(0).values
-    low, high = sample[len(sample) // 4], sample[-1 - len(sample) // 4]
-    spread = torch.max(deviation, high - low)
-    spread = spread.where(spread > 0, math.inf)  # while nothing has varied, there is nothing to judge by
-    tamed = rows.clamp(low - 20 * spread, high + 20 * spread)
-    for row, column in ((rows - tamed).abs() > 1000 * spread).nonzero()[:1].tolist():
-        what = f"{name}[{column}]" if len(spread) > 1 else name
-        problem = f"{what} was {rows[row, column]:.3g}, where {low[column]:.3g} to {high[column]:.3g} is usual"
-        warn_once(f"{problem}. If that is a glitch, mend it; the scaling gives it little weight", topic=name)
-    return tamed
-
-
-def moments(rows: Tensor) -> Tensor:
-    """The count, mean, variance and largest size of each column, over the rows of all ranks: [4, columns]."""
-    columns = rows.shape[1]
-    chunks = []
-    for chunk in filter(len, rows.split(1 + 2**20 // columns)):  # all at once in float64 could be huge
-        offset = chunk[0].double()  # taken off first, or a large one costs the variance its digits
-        variance, mean = torch.var_mean(chunk - offset, 0, correction=0)
-        chunks.append(torch.stack([torch.full_like(mean, len(chunk)), offset + mean, variance, chunk.abs().amax(0)]))
-    by_rank = rows.new_zeros(ranks.size, 4, columns, dtype=torch.float64)
-    if chunks:
-        by_rank[ranks.rank] = reduce(merge_moments, chunks)
-    return reduce(merge_moments, ranks.sum(by_rank))
-
-
-def merge_moments(old: Tensor, new: Tensor) -> Tensor:
-    """From differences, where sums of squares would lose a small variance beside a large mean (Chan et al., 1979)."""
-    count, mean, variance, peak = old
-    new_count, new_mean, new_variance, new_peak = new
-    share = new_count / (count + new_count).clamp(min=1)
-    shift = new_mean - mean
-    variance = (1 - share) * (variance + share * shift * shift) + share * new_variance
-    return torch.stack([count + new_count, mean + share * shift, variance, torch.max(peak, new_peak)])
-
-
-class Normalizer(Statistics):
-    """Standardises the last axis, and clips it. It starts with a mean of 0 and a deviation of 1."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.std).clamp_(-10, 10).float()
-
-
-class DampedNormalizer(Normalizer):
-    """Divides a feature that is mostly 0 by about its size when it is not, in place of its far smaller deviation."""
-
-    def __init__(self, size: int, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(size, dtype)
-        self.nonzeros = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-
-    @torch.no_grad()
-    def observe(self, x: Tensor) -> None:
-        super().observe(x)
-        self.nonzeros.add_(ranks.sum(x.reshape(-1, len(self.mean)).count_nonzero(0)))
-        share = self.nonzeros / self.moments[0]
-        self.std.div_(torch.where(share > 0, share.sqrt(), 1))
-
-
-@torch.no_grad()
-def update_normalizers(agent: Agent, batch: Data) -> None:
-    """Updates every `Normalizer` in the agent from this batch."""
-    waiting = {module for module in agent.modules() if isinstance(module, Normalizer)}
-    for encoder in (module for module in agent.modules() if waiting and isinstance(module, Encoder)):
-        for key, part in encoder.parts.items():
-            normalizer = getattr(part, "normalizer", part)
-            if normalizer in waiting and key in batch["obs"]:
-                waiting.remove(normalizer)
-                rows = batch["obs"][key][batch["valid"]].flatten(0, -2)
-                normalizer.observe(tame(rows, normalizer.deviation, key))
-    if waiting:
-        extra("training.normalizers.update", "a Normalizer outside an Encoder")(waiting, agent, batch)
-
-
-def rounding_warnings(agent: Agent) -> Iterator[str]:
-    for name, module in agent.named_modules():
-        if isinstance(module, Normalizer) and "parts." in name:
-            is_tiny = (module.deviation > 0) & (module.deviation < 5e-7 * module.mean.abs().clamp(min=1))
-            for index in is_tiny.nonzero()[:1, 0].tolist():
-                feature = f"{name.partition('parts.')[2]}[{index}]"
-                yield f"{feature} varies as little as rounding does, which --norm-obs magnifies: drop it if it is noise"
-
-
-# ---- Spaces ----------------------------------------------------------------------------------------------------------
-
-ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
-
-
-def leaves(tree: Any, path: tuple = ()) -> dict[tuple, Any]:
-    """The parts of a nested space or value, each under the path of keys that leads to it."""
-    if not isinstance(tree, Mapping | gym.spaces.Tuple | tuple):
-        return {path: tree}
-    children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    result: dict[tuple, Any] = {}
-    for key, child in children:
-        result |= leaves(child, (*path, key))
-    return result
-
-
-def nest(space: Space, values: Iterator[Any]) -> Any:
-    """The reverse of `leaves`: one value for each part, nested as the space is."""
-    if isinstance(space, gym.spaces.Dict):
-        return {key: nest(part, values) for key, part in space.items()}
-    if isinstance(space, gym.spaces.Tuple):
-        return tuple(nest(part, values) for part in space)
-    return next(values)
-
-
-def option_counts(space: Any) -> list[int]:
-    """How many options each choice of a space has. A Box has no choices."""
-    options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
-    return [] if isinstance(space, Box) else np.full(space.shape, options).ravel().tolist()
-
-
-def observed_parts(space: Space, args: Args) -> list[Part]:
-    """The arrays of an observation. Text is left out."""
-    kept = {path: leaf for path, leaf in leaves(space).items() if np.dtype(leaf.dtype).kind != "U"}
-    if not kept or not all(isinstance(leaf, ArraySpace) for leaf in kept.values()):
-        raise UsageError(f"cannot observe {space}: wrap the environment to turn it into a Box")
-    keys = {str(path[0]) for path in kept} if isinstance(space, gym.spaces.Dict) else set()
-    if args.critic_obs and not set(args.critic_obs) < keys:
-        raise UsageError(f"--critic-obs must name some keys of a Dict observation, but not all: it has {sorted(keys)}")
-    parts = [Part(path, leaf, args) for path, leaf in kept.items()]
-    for part in parts:
-        if vars(args)["old_spaces"]:
-            extra("training.formats.read_as_before", "a run of version 0.1.0")(part, args)
-        elif max(part.counts, default=0) > 1024:
-            extra("envs.huge_discrete.spell_in_digits", f"the huge observation {part.space}")(part)
-    return parts
-
-
-class Part:
-    """One array of an observation. It is stored as an image [height, width, channels], or else as a vector."""
-
-    def __init__(self, path: tuple, space: Any, args: Args) -> None:
-        self.path = path
-        self.space = space
-        self.env_id = args.env_id
-        self.key = "/".join(map(str, ["obs", *path])).replace(".", ",")  # a module's name cannot hold a dot
-        self.is_privileged = bool(path) and str(path[0]) in args.critic_obs
-        self.counts = option_counts(space)
-        self.image_axes = image_axes(space, args) if isinstance(space, Box) else ()
-        self.shape: tuple[int, ...] = (math.prod(space.shape),)
-        if self.image_axes:
-            height, width = (space.shape[axis] for axis in self.image_axes)
-            self.shape = height, width, math.prod(space.shape) // (height * width)
-        elif isinstance(space, Discrete | MultiDiscrete):
-            self.shape = (sum(self.counts),)
-        # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
-        is_large = bool(self.image_axes) and min(self.shape[:2]) >= 32
-        self.is_picture = is_large and space.dtype == np.uint8 and space.high.max().item() == 255
-        self.is_standardized = args.norm_obs and isinstance(space, Box) and not self.is_picture
-        self.is_damped = getattr(args, "damp_rare", False)
-        self.dtype: type = np.float32
-        if self.image_axes and space.dtype in (np.uint8, np.bool_):
-            self.dtype = np.uint8
-        elif self.is_standardized and not np.can_cast(space.dtype, np.float32):  # a large offset needs its digits
-            self.dtype = np.float64
-
-    def normalizer(self) -> nn.Module:
-        dtype = torch.float64 if self.dtype == np.float64 else torch.float32
-        kind = DampedNormalizer if self.is_damped else Normalizer
-        return kind(self.shape[-1], dtype) if self.is_standardized else nn.Identity()
-
-    def find(self, obs: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """This part of one observation, or of a batch, if it has the shape of its space and holds numbers."""
-        try:
-            x = np.asarray(reduce(operator.getitem, self.path, obs))
-        except (LookupError, TypeError, ValueError):
-            raise self.misfit("no array") from None
-        shape = batch + self.space.shape
-        if x.shape != shape and batch and x.squeeze().shape == np.empty(shape).squeeze().shape:
-            x = x.reshape(shape)  # a vector environment may differ in axes of length 1
-        if x.shape != shape or x.dtype.kind not in "biuf":
-            raise self.misfit(f"{x.dtype} values of shape {x.shape[len(batch) :]}")
-        return x
-
-    def misfit(self, what: str) -> EnvError:
-        return EnvError(f"{self.env_id} gave {what} as its observation ({self.key}), in the space {self.space!s:.200}")
-
-    def encode(self, x: np.ndarray) -> np.ndarray:
-        """This part of a batch, as it is stored. It is a copy, as environments may refill their arrays."""
-        if self.image_axes:
-            x = np.moveaxis(x, [1 + axis for axis in self.image_axes], [1, 2])
-        elif self.counts:
-            choices = (x.astype(float) - getattr(self.space, "start", 0)).reshape(-1, len(self.counts))
-            if ((choices < 0) | (choices >= self.counts) | (choices % 1 != 0)).any():
-                raise self.misfit("a value out of range")
-            x = choices if isinstance(self.space, MultiBinary) else self.one_hot(choices.astype(int))
-        return np.array(x, self.dtype, order="C").reshape(-1, *self.shape)
-
-    def one_hot(self, choices: np.ndarray) -> np.ndarray:
-        return np.hstack([column[:, None] == np.arange(n) for column, n in zip(choices.T, self.counts, strict=True)])
-
-
-def image_axes(space: Box, args: Args) -> tuple[int, ...]:
-    """The axes of an image's height and width; none if the Box is no image."""
-    if len(space.shape) == 3:
-        return (1, 2) if space.shape[0] < space.shape[2] else (0, 1)  # the shorter end holds the channels
-    # A grey picture, or a stack of frames, has two neighbouring axes that are long, and the bounds of pixels.
-    shorter_sides = [min(pair) for pair in itertools.pairwise(space.shape)]
-    if max(shorter_sides, default=0) < 32 or args.encoder == "mlp":
-        return ()
-    if args.encoder == "auto" and (space.low.min() < -1 or space.high.max() > 255):
-        return ()
-    axis = shorter_sides.index(max(shorter_sides))
-    return axis, axis + 1
-
-
-class Actions:
-    """An action space as the agent sees it: the index of each discrete choice, then each Box entry from -1 to 1."""
-
-    def __init__(self, space: Space, args: Args) -> None:
-        self.space = space
-        spaces = list(leaves(space).values())
-        if not spaces or not all(isinstance(part, ArraySpace) for part in spaces):
-            raise UsageError(f"cannot act in {space}: wrap it as Box, Discrete, MultiDiscrete or MultiBinary parts")
-        self.counts: list[int] = [count for part in spaces for count in option_counts(part)]
-        self.dims: int = sum(x.low.size for x in spaces if isinstance(x, Box))
-        self.size = len(self.counts) * max(self.counts, default=0) + self.dims
-        self.parts: list[ActionPart] = []
-        next_column = {"choice": 0, "box": len(self.counts)}
-        for part in spaces:
-            kind = "box" if isinstance(part, Box) else "choice"
-            columns = slice(next_column[kind], next_column[kind] + math.prod(part.shape))
-            next_column[kind] = columns.stop
-            self.parts.append(ActionPart(part, columns, args))
-
-    def zeros(self, count: int) -> Tensor:
-        return torch.zeros(count, len(self.counts) + self.dims, dtype=torch.float32 if self.dims else torch.long)
-
-    def features(self, action: Tensor) -> Tensor:
-        """The choices as one-hot codes, then the Box entries."""
-        if not self.counts:
-            return action
-        choices = action[..., : len(self.counts), None]
-        codes = (choices == torch.arange(max(self.counts), device=action.device)).flatten(-2).float()
-        return torch.cat([codes, action[..., len(self.counts) :]], -1) if self.dims else codes
-
-    def to_env(self, action: Tensor) -> Any:
-        array = action.cpu().numpy()
-        return nest(self.space, (part.to_env(array) for part in self.parts))
-
-
-class ActionPart:
-    """One array of an action, which is made from some `columns` of the agent's."""
-
-    def __init__(self, space: Any, columns: slice, args: Args) -> None:
-        self.space = space
-        self.columns = columns
-        if isinstance(space, Box):
-            largest = np.finfo(space.dtype).max.item() if space.dtype.kind == "f" else np.nextafter(2.0**63, 0)
-            self.low = space.low.astype(float).clip(min=-largest)
-            self.high = space.high.astype(float).clip(max=largest)
-            # -1 to 1 is stretched over the bounds. With one bound or none, it lies as near 0 as it can.
-            is_bounded = space.bounded_below & space.bounded_above & (self.low > -1e30) & (self.high < 1e30)
-            nearest_zero = np.clip(0, self.low + 1, self.high - 1)
-            self.centre = np.where(is_bounded, self.high / 2 + self.low / 2, nearest_zero)
-            self.radius = np.where(is_bounded, self.high / 2 - self.low / 2, 1)
-            if vars(args)["old_spaces"]:
-                extra("training.formats.act_as_before", "a run of version 0.1.0")(self)
-
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        """Only the environment sees a clipped action: learning needs the one that was sampled."""
-        space = self.space
-        x = action[:, self.columns].reshape(-1, *space.shape)
-        if not isinstance(space, Box):
-            return (x.astype(int) + getattr(space, "start", 0)).astype(space.dtype)
-        x = np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)  # unlike clip, legal even from NaN
-        if space.dtype.kind == "f":
-            return x.astype(space.dtype)
-        return x.round().astype(space.dtype).clip(space.low, space.high)  # a float rounds a huge bound
-
-
-def pack_space(space: Any) -> Data:
-    """In the types that a checkpoint can hold, so that `load_policy` need open no environment."""
-    if isinstance(space, gym.spaces.Dict):
-        return {"kind": "Dict", "parts": [(plain(key), pack_space(part)) for key, part in space.items()]}
-    if isinstance(space, gym.spaces.Tuple):
-        return {"kind": "Tuple", "parts": list(enumerate(map(pack_space, space)))}
-    kind = next((each.__name__ for each in get_args(ArraySpace) if isinstance(space, each)), "Text")
-    names = {"low", "high", "bounded_below", "bounded_above", "n", "nvec", "start"} & vars(space).keys()
-    arrays = {name: torch.tensor(np.array(getattr(space, name))) for name in sorted(names)}
-    return {"kind": kind, "dtype": str(space.dtype), **arrays}
-
-
-# ---- Opening environments --------------------------------------------------------------------------------------------
-
-
-class Maker(str):
-    """A class or function that a program gave as the --env-id. As text, and in a checkpoint, it is its import path."""
-
-    function: Callable
-
-    @classmethod
-    def of(cls, function: Any) -> Maker:
-        if not callable(function):
-            raise UsageError(f"a run makes many environments: pass the class of {function!s:.100}, or a function")
-        maker = cls(f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '<object>')}")
-        maker.function = function
-        return maker
-
-
-def find_maker(env_id: str) -> Any:
-    """The class or function that the id names, or None for a registered id."""
-    module, _, name = env_id.rpartition(":")
-    if isinstance(env_id, Maker):
-        return env_id.function
-    if name in gym.registry or find_highest_version(None, name) is not None:
-        return None
-    with suppress(AttributeError, KeyError):
-        return Maker.of(operator.attrgetter(name)(sys.modules[module])).function
-    if "<" in name or module == "__main__":
-        raise UsageError(f"{env_id} cannot be imported: pass it again, as in train(Args(env_id=..., run_dir=...))")
-
-
-MADE_TYPES: dict[tuple, type] = {}
-
-
-def made_type(args: Args) -> type:
-    """What the maker gives. One that takes `num_envs` gives a batch, and any other function is tried once."""
-    maker = find_maker(args.env_id)
-    if isinstance(maker, type):
-        return maker
-    if "num_envs" in inspect.signature(maker).parameters:
-        return VectorEnv
-    key = maker, repr(args.env_kwargs)
-    if key not in MADE_TYPES:
-        made = call_env(maker, **{name: x for name, x in args.env_kwargs.items() if name != "max_episode_steps"})
-        MADE_TYPES[key] = type(made)
-        close_env(made)
-    return MADE_TYPES[key]
-
-
-def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "simulator"]:
-    """Import whatever provides the id, and say whose it is. A simulator comes only as a batch, as a game does."""
-    module, _, name = args.env_id.rpartition(":")
-    is_unknown = name not in gym.registry
-    if is_unknown and not module and re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", name):
-        return "procgen"
-    if module and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    remedy = "give a registered id, or module:Id with a module's name and not its path"
-    with refusing((ImportError, gym.error.Error), f"cannot find --env-id {args.env_id}", remedy):
-        if (module or is_unknown) and not isinstance(args.env_id, Maker):
-            __import__(module or "ale_py")
-        if args.vectorization == "envpool":
-            return "atari" if f"ALE/{name}" in gym.registry else "gymnasium"
-        entry_point = env_spec(args).entry_point
-    if entry_point is None:
-        return "simulator"
-    return "atari" if entry_point == "ale_py.env:AtariEnv" else "gymnasium"
-
-
-def env_spec(args: Args) -> EnvSpec:
-    """As in gym.make, an id without a version means the latest."""
-    if maker := find_maker(args.env_id):
-        with refusing((TypeError, AttributeError), f"cannot call {args.env_id}", "check it and its --env-kwargs"):
-            is_single = issubclass(made_type(args), gym.Env)
-        return EnvSpec("Unregistered-v0", maker) if is_single else EnvSpec("Batch-v0", vector_entry_point=maker)
-    namespace, name, version = parse_env_id(args.env_id.rpartition(":")[2])
-    return gym.spec(get_env_id(namespace, name, find_highest_version(namespace, name) if version is None else version))
-
-
-def comes_as_batch(args: Args) -> bool:
-    """Whether the id has a vector environment of its own that the flags allow."""
-    if env_family(args) != "gymnasium" or args.vectorization == "envpool":
-        return True
-    return bool(env_spec(args).vector_entry_point) and args.vectorization == "auto" and not WRAPPERS
-
-
-def env_spaces(args: Args) -> tuple[Space, Space]:
-    """The observation and action spaces. A bad argument or a missing package shows up here."""
-    if not isinstance(args.env_kwargs, dict):
-        raise UsageError("""--env-kwargs must be a JSON object, such as '{"size": 5}'""")
-    limit = args.env_kwargs.get("max_episode_steps", 1)
-    if not isinstance(limit, int) or limit < 1:
-        raise UsageError(f"max_episode_steps must be a whole number above 0, not {limit}")
-    failures: tuple = ImportError, gym.error.Error, EnvError
-    if args.env_kwargs:  # otherwise a TypeError is a bug, which needs its traceback
-        failures += (TypeError,)
-    remedy = "check --env-kwargs, and install what it needs, such as the extra '.[mujoco]', '.[box2d]' or '.[envpool]'"
-    with refusing(failures, f"cannot open {args.env_id}", remedy), ExitStack() as cleanup:
-        vector = open_vector(args, [0], cleanup)
-        return vector.single_observation_space, vector.single_action_space
-
-
-def open_vector(args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
-    """One seeded environment for each seed, as a Gymnasium vector environment that `cleanup` closes."""
-    if env_family(args) == "simulator":
-        return extra("envs.batches.open_vector", f"the batch or game {args.env_id}")(args, seeds, cleanup)
-    if env_family(args) != "gymnasium" or args.vectorization == "envpool":
-        vector = make_in_cpp(args, seeds)
-        cleanup.callback(close_env, vector)
-        return vector
-    if args.vectorization == "async":
-        return extra("envs.workers.open_vector", "--vectorization async")(args, seeds, cleanup)
-    if comes_as_batch(args):
-        with suppress(TypeError):  # it may take fewer arguments than the single environment
-            vector = call_env(gym.make_vec, args.env_id, len(seeds), **args.env_kwargs)
-            resets_itself = vector.metadata.get("autoreset_mode") in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
-            if resets_itself and vector.num_envs == len(seeds):
-                cleanup.callback(close_env, vector)
-                call_env(vector.reset, seed=seeds[0])
-                return vector
-            close_env(vector)
-    if min(getattr(args, "num_workers", 1), len(seeds)) > 1:
-        return extra("envs.workers.open_vector", "--num-workers")(args, seeds, cleanup)
-    vector = SyncVectorEnv([lambda: cleanup.enter_context(call_env(make_env, args))] * len(seeds), copy=False)
-    call_env(vector.reset, seed=seeds)
-    return vector
-
-
-def make_in_cpp(args: Args, seeds: list[int]) -> Any:
-    """EnvPool, or ALE's own vector environment: 4 frames a step, 84 x 84 grey, 4 stacked, whole games, raw scores."""
-    if WRAPPERS or args.vectorization in ("sync", "async"):
-        raise UsageError(f"{args.env_id} is vectorised in C++ here: use no WRAPPERS, nor --vectorization sync or async")
-    for name in "episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size":
-        if name in args.env_kwargs:  # it would change what a step or an episode means
-            raise UsageError(f"--env-kwargs cannot set {name}: see --episodic-life and --clip-reward")
-    size: Data = dict(num_envs=len(seeds), num_threads=min(len(seeds), thread_share(args)))
-    if env_family(args) == "procgen" or args.vectorization == "envpool":
-        import envpool
-
-        if args.env_id not in envpool.list_all_envs():
-            raise UsageError(f"EnvPool has no {args.env_id}: see envpool.list_all_envs(); Atari's ids are like Pong-v5")
-        if env_family(args) == "procgen" and "max_episode_steps" in args.env_kwargs:
-            raise UsageError("Procgen cannot shorten its episodes: remove max_episode_steps from --env-kwargs")
-        return envpool.make_gymnasium(args.env_id, seed=seeds, **size, **args.env_kwargs)
-
-    from ale_py.vector_env import AtariVectorEnv
-
-    spec = env_spec(args)
-    settings: Data = {name: spec.kwargs.get(name) for name in ("game", "repeat_action_probability")}
-    usual = [settings | dict(full_action_space=False, max_num_frames_per_episode=108_000, frameskip=n) for n in (1, 4)]
-    if spec.kwargs not in usual or spec.max_episode_steps or spec.additional_wrappers:
-        settings = extra("envs.atari.settings", f"{args.env_id}, which has settings of its own,")(args, spec)
-    settings |= {"reward_clipping": False} | args.env_kwargs
-    if "max_episode_steps" in settings:
-        settings["max_num_frames_per_episode"] = settings.pop("max_episode_steps") * settings.get("frameskip", 4)
-    vector = AtariVectorEnv(**size, **settings)
-    vector.reset(seed=np.array(seeds))
-    return vector
-
-
-def make_env(args: Args) -> gym.Env:
-    env_family(args)  # a spawned worker has yet to import the id's module
-    env = gym.make(env_spec(args), **{"disable_env_checker": True} | args.env_kwargs)  # it sees only the first step
-    for wrapper in WRAPPERS:
-        env = wrapper(env)
-    env = Checked(env, args)
-    for feature in extra_features(args):
-        env = feature.wrap_env(env)
-    return env
-
-
-class Checked(gym.Wrapper):
-    """One environment, checked before Gymnasium batches it: there, a misfit or a varied `info` fails obscurely."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__(env)
-        self.args = args
-        self.parts = observed_parts(env.observation_space, args)
-        self.info_keys = ["is_success", "success", "lives", *INFO_KEYS]
-
-    def reset(self, **options: Any) -> Any:
-        obs, numbers = self.checked(self.env.reset(**options), "reset", 2)
-        has_mask = "action_mask" in self.whole_info or self.has_wrapper_attr("action_masks")
-        return obs, numbers | {"has_mask": has_mask}
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, numbers = self.checked(self.env.step(action), "step", 5)
-        if not (isinstance(reward, float | int) and isinstance(terminated, bool) and isinstance(truncated, bool)):
-            reward, terminated, truncated = (x.item() for x in as_outcome(self.args, 1, reward, terminated, truncated))
-        return obs, reward, terminated, truncated, numbers
-
-    def checked(self, result: Any, method: str, length: int) -> tuple:
-        """The result, with only the numbers that are read in place of its `info`."""
-        if not isinstance(result, tuple | list) or len(result) != length or not isinstance(result[-1], dict):
-            raise EnvError(f"the {method} of {self.args.env_id} must return {length} things, from observation to info")
-        for part in self.parts:
-            x = part.find(result[0])
-            dtype = part.space.dtype
-            if x.dtype != dtype and dtype.kind != "f" and (x.astype(dtype) != x).any():  # a cast would change it
-                raise part.misfit(str(x))
-        self.whole_info = result[-1]
-        keys = [key for key in self.info_keys if key in self.whole_info or "/" in key]
-        return *result[:-1], {key: info_numbers(self.whole_info, key, 1).item() for key in keys}
-
-    def close(self) -> None:
-        close_env(self.env)
-
-
-def as_outcome(args: Args, count: int, reward: Any, terminated: Any, truncated: Any) -> list[np.ndarray]:
-    """New arrays of these three, with one entry for each environment."""
-    arrays = []
-    for name, x, dtype in ("reward", reward, float), ("terminated", terminated, bool), ("truncated", truncated, bool):
-        try:
-            arrays.append(np.array(x, dtype).reshape(count))
-        except (TypeError, ValueError):
-            raise EnvError(f"{args.env_id} gave {x!r:.100} as its {name}, which must be one number") from None
-    return arrays
-
-
-def info_numbers(info: Mapping, key: str, count: int) -> np.ndarray:
-    """One number for each environment, or NaN where there is none. The key a/b is nested."""
-    outer, _, inner = key.partition("/")
-    if inner and isinstance(info.get(outer), Mapping):
-        return info_numbers(info[outer], inner, count)
-    numbers = np.full(count, math.nan)
-    if key in info:
-        with suppress(TypeError, ValueError, RuntimeError):  # Gymnasium notes under _key which environments gave it
-            numbers[:] = np.where(info.get(f"_{key}", True), np.asarray(info[key], float).ravel(), math.nan)
-    return numbers
-
-
-ENV_CALLS: list[Callable] = []  # those that have not returned
-
-
-def call_env(function: Callable, *arguments: Any, **options: Any) -> Any:
-    ENV_CALLS.append(function)
-    try:
-        return function(*arguments, **options)
-    except SystemExit as error:  # it must not pass for a finished run
-        raise EnvError(f"the environment called sys.exit({error.code!r})") from None
-    finally:
-        ENV_CALLS.pop()
-
-
-def close_env(env: Any) -> None:
-    try:
-        call_env(env.close)
-    except Exception as error:
-        say(f"Warning: the environment's close() failed, and is ignored: {error!r}")
-
-
-# ---- Stepping environments -------------------------------------------------------------------------------------------
-
-# `step` is the episode's last row in the rollout, and once recorded, the global step. `score` is its raw return.
-# `success` is NaN if the environment does not say.
-EPISODE = np.dtype([("step", int), ("env", int), ("score", float), ("length", int), ("success", float)])
-
-
-@torch.inference_mode()  # steps are taken in this mode, and only in it can a simulator change the tensors that it made
-def start_envs(vector: VectorEnv, args: Args, device: torch.device) -> Envs:
-    """Reset the environments, and wrap them for the agent."""
-    obs, info = call_env(vector.reset)
-    has_tensors = any(isinstance(x, Tensor) for x in leaves(obs).values())
-    resets_at_once = getattr(vector, "metadata", {}).get("autoreset_mode") == AutoresetMode.SAME_STEP
-    make: Callable = Envs
-    if has_tensors or resets_at_once or env_family(args) == "simulator":
-        make = extra("envs.batches.make_envs", f"the vector version of {args.env_id}")
-    envs = make(vector, args, device, obs, info)
-    for feature in extra_features(args):
-        envs = feature.wrap_envs(envs)
-    return envs
-
-
-class Envs:
-    """A vector environment as tensors on the agent's device, with the records of its episodes."""
-
-    def __init__(self, vector: VectorEnv, args: Args, device: torch.device, obs: Any, info: Data) -> None:
-        self.vector = vector
-        self.args = args
-        self.device = device
-        self.num_envs = vector.num_envs
-        self.parts = observed_parts(vector.single_observation_space, args)
-        self.actions = Actions(vector.single_action_space, args)
-        self.last_action = self.actions.zeros(self.num_envs).to(device)
-        self.start = np.ones(self.num_envs, bool)
-        self.has_ended = np.zeros(self.num_envs, bool)  # then the next step only resets
-        self.lives = info_numbers(info, "lives", self.num_envs)
-        self.scores = np.zeros(self.num_envs)
-        self.lengths = np.zeros(self.num_envs, int)
-        self.row = 0  # of the rollout
-        self.ended: list[tuple] = []
-        self.info = info
-        self.hand_over(obs, {})
-
-    def observe(self) -> Data:
-        """What the agent acts on. With --mask-actions, the package adds `legal`."""
-        return {"obs": self.obs, "start": self.start_on_device, "last_action": self.last_action}
-
-    def step(self, action: Tensor) -> Data:
-        """What followed the action. Where environments reset at once, the package adds the `next` obs."""
-        obs, *outcome, info = call_env(self.vector.step, self.actions.to_env(action))
-        check_signals()
-        reward, terminated, truncated = as_outcome(self.args, self.num_envs, *outcome)
-        self.info = info
-        self.last_action = action
-        ended = terminated | truncated
-        self.count(reward, ended)
-        valid = ~self.has_ended
-        self.start = self.has_ended  # if this step only reset, the new observation starts an episode
-        self.has_ended = ended
-
-        if self.args.episodic_life:
-            lives = info_numbers(info, "lives", self.num_envs)
-            terminated = terminated | (valid & (lives < self.lives))
-            self.lives = np.where(np.isnan(lives), self.lives, lives)
-        arrays = dict(reward=reward.astype(np.float32), terminated=terminated, truncated=truncated, valid=valid)
-        for key in INFO_KEYS:
-            numbers = info_numbers(info, key, self.num_envs)
-            arrays[key] = np.where(np.isnan(numbers), 0, numbers).astype(np.float32)
-        return self.hand_over(obs, arrays)
-
-    def hand_over(self, obs: Any, outcome: Data) -> Data:
-        """Keep what `observe` gives, and return the outcome as tensors."""
-        self.raw_obs = obs
-        encoded = {part.key: part.encode(part.find(obs, (self.num_envs,))) for part in self.parts}
-        tensors = upload(encoded | outcome | {"start": self.start}, self.device)
-        self.obs = {key: tensors.pop(key) for key in encoded}
-        self.start_on_device = tensors.pop("start")
-        return tensors
-
-    def count(self, reward: np.ndarray, ended: np.ndarray) -> None:
-        self.scores[self.start] = 0
-        self.lengths[self.start] = 0
-        self.scores += reward
-        self.lengths += 1
-        if np.count_nonzero(ended):
-            self.ended += self.records(ended.nonzero()[0])
-        self.row += 1
-
-    def records(self, envs: np.ndarray) -> Iterable[tuple]:
-        successes = info_numbers(self.info, "is_success" if "is_success" in self.info else "success", self.num_envs)
-        columns = envs, self.scores[envs], self.lengths[envs], successes[envs]
-        return zip(itertools.repeat(self.row), *(column.tolist() for column in columns))
-
-    @property
-    def playing(self) -> np.ndarray:
-        """Each environment's episode so far."""
-        return np.fromiter(self.records(np.arange(self.num_envs)), EPISODE)
-
-    def take_episodes(self) -> np.ndarray:
-        """Those that have ended since the last call."""
-        episodes = np.array(self.ended, EPISODE)
-        self.ended.clear()
-        self.row = 0
-        return episodes
-
-
-def upload(arrays: dict[Any, np.ndarray], device: torch.device) -> dict[Any, Tensor]:
-    """The arrays as tensors. To a GPU they go as one block of bytes, since each transfer has a fixed cost."""
-    tensors = {key: torch.from_numpy(x) for key, x in arrays.items()}
-    if device.type == "cpu":
-        return tensors
-    keys = sorted(arrays, key=lambda key: -arrays[key].itemsize)  # the widest type first, so that each is aligned
-    block = torch.cat([tensors[key].flatten().view(torch.uint8) for key in keys])
-    pieces = block.to(device, non_blocking=True).split([arrays[key].nbytes for key in keys])
-    return {key: x.view(tensors[key].dtype).view(arrays[key].shape) for key, x in zip(keys, pieces, strict=True)}
-
-
-def check_finite(args: Args, rollout: Data, steps: Sequence[object]) -> None:
-    """Stop at the first NaN or infinity from the environment. `steps` names the rows of the rollout."""
-    rewards = rollout["reward"]
-    quantities = {f"observation ({key})": x for key, x in rollout["obs"].items()} | {"reward": rewards}
-    for name, x in quantities.items():
-        if x.is_floating_point() and not math.isfinite(x.sum()) and not x.isfinite().all():  # the sum is quicker
-            row = int((~x.isfinite()).nonzero()[0, 0]) - (len(x) - len(rewards))  # observations start a row earlier
-            step = steps[int(np.clip(row, 0, len(steps) - 1))]
-            raise FloatingPointError(f"{args.env_id} gave a NaN or infinite {name} at step {step}")
-
-
-# ---- The process -----------------------------------------------------------------------------------------------------
-
-
-class OneRank:
-    """The processes that share a run. A script that runs as several defines `Ranks`, like this, above the fence."""
-
-    rank = 0
-    size = local_size = 1
-    launcher = ["python"]
-    together: Any = nullcontext  # whatever stops one rank in this block stops them all
-
-    def connect(self, args: Args) -> None:
-        pass
-
-    def sum(self, x: Tensor) -> Tensor:
-        return x
-
-    def gather(self, item: Any) -> list[Any]:
-        return [item]
-
-    def broadcast(self, item: Any) -> Any:
-        return item
-
-
-ranks = globals().get("Ranks", OneRank)()
-
-
-def say(message: str) -> None:
-    """Print, on rank 0 alone and above the progress bar."""
-    if ranks.rank == 0:
-        with suppress(OSError):  # the terminal may have gone, and that must not keep a run from saving
-            tqdm.write(message, sys.stderr if message.startswith("Warning") else sys.stdout)
-            sys.stdout.flush()
-
-
-WARNED: set[str] = set()
-
-
-def warn_once(message: str, topic: str = "") -> None:
-    """Once in a run. A topic is for what one rank may see alone, in words that vary."""
-    if (topic or message) not in WARNED and (topic or ranks.rank == 0):
-        WARNED.add(topic or message)
-        with suppress(OSError):
-            tqdm.write(f"Warning: {message}", sys.stderr)
-
-
-def make_agent(args: Args) -> Agent:
-    """Check the flags, seed the process, and build `Agent` on its device."""
-    for name in REPLACED_NAMES - {"Args"}:
-        raise UsageError(f"{name} is defined twice in {SCRIPT.name}: give yours another name")
-    check_ranges(args)
-    check_flags(args)
-    extra_features(args)  # to refuse at once what needs a package that is missing
-    device = torch.device("cpu")
-    if args.cuda and torch.cuda.is_available():
-        device = take_gpu(None)
-    elif args.cuda and torch.cuda.device_count():
-        say("Warning: torch counts a GPU but cannot use it, so this runs on the CPU: see its driver")
-    spaces = env_spaces(args)
-    seed_generators(args, "agent")
-    torch.set_num_threads(1)  # orthogonal weights depend on the thread count
-    agent: Any = Agent(*spaces, args)
-    agent.env_spaces = spaces
-    torch.set_num_threads(args.num_threads or useful_threads(agent, args))
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    allow_tf32(getattr(args, "tf32", True), getattr(args, "tf32", True))
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # By default glibc gives a CNN's activations back to the system after every step, only to fault them in again.
-        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-    return agent.to(device)
-
-
-def take_gpu(index: int | None) -> torch.device:
-    with refusing(Exception, "the GPU cannot be used", "check its driver, or use --no-cuda"):
-        torch.cuda.set_device(torch.cuda.current_device() if index is None else index)
-        (torch.ones(1, device="cuda") + 1).item()
-    return torch.device("cuda")
-
-
-def allow_tf32(in_matmul: bool, in_cudnn: bool) -> None:
-    if torch.cuda.is_initialized():
-        torch.backends.cuda.matmul.allow_tf32 = in_matmul
-        torch.backends.cudnn.allow_tf32 = in_cudnn
-
-
-def device_of(agent: nn.Module) -> torch.device:
-    return next(agent.parameters()).device
-
-
-def useful_threads(agent: nn.Module, args: Args) -> int:
-    size = sum(parameter.numel() for parameter in agent.parameters())
-    if size <= 500_000 and size * args.num_envs * args.num_steps <= 5e8:  # the time goes on calls, not on arithmetic
-        return 1
-    asked = re.match(r"[1-9]\d*", os.environ.get("OMP_NUM_THREADS", ""))
-    return min(thread_share(args), int(asked[0])) if asked else thread_share(args)
-
-
-def thread_share(args: Args) -> int:
+def count_cores() -> int:
+    """This process's share of them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = math.ceil(min(cores, container_limit("cpu.max")))
-    return args.num_threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    with suppress(OSError, ValueError):  # a container may have a quota
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def container_limit(name: str, cgroup: str = "/sys/fs/cgroup") -> float:
-    """The file holds a limit, a quota and its period, or "max"."""
-    with suppress(OSError, ValueError):
-        limit, *period = map(int, Path(cgroup, name).read_text().split())
-        return limit / math.prod(period)
-    return math.inf
+def find_device(args: Args) -> torch.device:
+    with refusing(Exception, "torch counts a GPU, but cannot use it", "check its driver, or use --no-cuda"):
+        return torch.ones(1, device="cuda" if args.cuda and torch.cuda.device_count() else "cpu").device
 
 
-def check_room(agent: Any, args: Args, kept: int = 0, flags: str = "--num-envs or --num-steps") -> int:
-    """About how many bytes a rank's rollouts take: the last, the new one twice, and `kept` more on the host."""
-    parts = observed_parts(agent.env_spaces[0], args)
-    obs_size = sum(math.prod(part.shape) * np.dtype(part.dtype).itemsize for part in parts)
-    state_size = sum(x.nbytes for x in leaves(agent.initial_state(1)).values())
-    rollout_size = args.num_envs // ranks.size * ((args.num_steps + 1) * (obs_size + 32) + state_size)
-    counts = Counter({device_of(agent): 3}) + Counter({torch.device("cpu"): kept})
-    for device, count in counts.items():
-        if (size := count * rollout_size) > memory_of_rank(device):
-            raise UsageError(f"{size / 2**30:,.0f} GiB of buffers do not fit in memory on {device}: lower {flags}")
-    return counts.total() * rollout_size
-
-
-def memory_of_rank(device: torch.device) -> float:
-    if device.type != "cpu":
-        return torch.cuda.get_device_properties(device).total_memory
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    return min(memory, container_limit("memory.max")) / ranks.local_size
-
-
-def seed_stream(args: Args, purpose: str, count: int) -> list[int]:
+def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
     """Seeds that are independent of those for any other --seed or purpose."""
-    sequence = np.random.SeedSequence(args.seed, spawn_key=tuple(purpose.encode()))
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode()))
     return (sequence.generate_state(count) >> 1).tolist()  # ALE and EnvPool take 31 bits
 
 
-def seed_generators(args: Args, purpose: str, index: int = 0) -> None:
-    seed = seed_stream(args, purpose, index + 1)[index]
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def get_generators() -> Data:
-    state = dict(python=random.getstate(), numpy=plain(np.random.get_state()), torch=torch.get_rng_state())
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
-
-
-def set_generators(state: Data) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda"])
-
-
 @contextmanager
-def caller_undisturbed() -> Iterator[None]:
-    """Afterwards, the random generators and torch's settings are as they were."""
-    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    with ExitStack() as cleanup:
-        cleanup.callback(allow_tf32, *(each.fp32_precision == "tf32" for each in backends))
-        cleanup.callback(set_generators, get_generators())
-        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        cleanup.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators, and afterwards puts them back as they were."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with ExitStack() as cleanup, torch.random.fork_rng(gpus):
+        cleanup.callback(random.setstate, random.getstate())
+        cleanup.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
         yield
 
 
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
-SIGNALS: list[int] = []  # those received; they are acted on between environment or gradient steps
+# ---- Reading the flags -----------------------------------------------------------------------------------------------
 
 
-def check_signals() -> None:
-    if SIGNALS:
-        raise SystemExit(128 + SIGNALS[0])
+def read_with(parse: Callable[[str], Any], shown_as: str) -> Any:
+    return tyro.constructors.PrimitiveConstructorSpec(
+        1, shown_as, lambda words: parse(words[0]), lambda x: True, lambda x: [str(x)]
+    )
 
 
-def catch_signals(cleanup: ExitStack) -> None:
-    def note(number: int, frame: Any) -> None:
-        SIGNALS.append(number)
-        if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C stops at once
-
-    if threading.current_thread() is not threading.main_thread():  # only it may set handlers
-        return
-    cleanup.callback(SIGNALS.clear)
-    for number in STOP_SIGNALS:
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-            earlier_handler = signal.signal(number, note)
-            cleanup.callback(signal.signal, number, earlier_handler)
+Kind = TypeVar("Kind")
+Free = Annotated[Kind, "free"]
+Whole = Annotated[int, (0, math.inf)]
+Count = Annotated[int, (1, 10**6)]
+Amount = Annotated[float, (0, math.inf)]
+Fraction = Annotated[float, (0, 1)]
+Interval = Annotated[int, (0, math.inf), read_with(lambda text: int(float(text) // 1), "STEPS")]
+Steps = Annotated[int, (1, math.inf), read_with(lambda text: int(float(text) // 1), "STEPS")]
+EnvId = Annotated[Any, read_with(str, "ID")]
+Json = Annotated[dict[str, Any], read_with(json.loads, "JSON")]
 
 
-def exit_if_env_hangs() -> None:
-    """While an environment hangs in C no handler runs, but Python still writes each signal to a wake-up socket."""
+def marks_of(hint: Any) -> list[Any]:
+    """All that is inside a flag's type, such as its range and "free"."""
+    return [hint, *(inner for part in get_args(hint) for inner in marks_of(part))]
 
-    def watch() -> None:
-        while number := receiver.recv(1)[0]:
-            time.sleep(5)
-            if ENV_CALLS and number in STOP_SIGNALS:
-                os._exit(128 + number)  # the last checkpoint stands
 
-    receiver, sender = socket.socketpair()
-    sender.setblocking(False)
-    signal.set_wakeup_fd(sender.detach())
-    threading.Thread(target=watch, daemon=True).start()
+FLAG_TYPES = get_type_hints(Args, globals(), include_extras=True)
+MARKS = {each.name: marks_of(FLAG_TYPES[each.name]) for each in fields(Args)}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """The flags that were typed. `train` fills in the others."""
+    words = sys.argv[1:] if argv is None else argv
+    words = [re.sub("^--v[-_]value", "--e-value", word) for word in words]  # CleanRL's name for it
+    groups = []
+    for text in inspect.getsource(Args).split("\n    # -- ")[1:]:  # so that --help has the same headings
+        flags = []
+        for name, comment in re.findall(r"(?m)^    (\w+): .*?(?:  # (.*))?$", text):
+            default = field(default_factory=partial(getattr, Args(), name))
+            flags.append((name, Annotated[FLAG_TYPES[name], tyro.conf.arg(help=comment, prefix_name=False)], default))
+        title = re.sub(r"\W+", "_", text.partition("\n")[0].lower())
+        groups.append((title, make_dataclass(title, flags)))
+    description = f"{Args.__doc__} With --check-flags, it only checks them."
+    parsed: Any = tyro.cli(make_dataclass("Flags", groups), args=words, description=description)
+    values = {name: x for group in asdict(parsed).values() for name, x in group.items()}
+    typed = {name.replace("-", "_") for name in re.findall(r"(?m)^--([\w-]+)", "\n".join(words))}
+    return Args(**{name: x for name, x in values.items() if name in typed or f"no_{name}" in typed})
+
+
+def given_flags(args: Args) -> Data:
+    """The flags that the user chose, if they are in their ranges."""
+    given = {name: getattr(args, name) for name in MARKS}
+    given = {name: x for name, x in given.items() if name in vars(args)["given"] or x != getattr(Args(), name)}
+    for name, value in given.items():
+        if name != "env_id" and not name.endswith("kwargs"):  # the environment gets those as they are
+            given[name] = value = plain(tuple(value) if isinstance(value, list) else value)
+        if name.endswith("kwargs") and not isinstance(value, dict):
+            raise UsageError(f"""{as_flag(name)} must be a JSON object, such as '{{"size": 5}}'""")
+        if int in MARKS[name] and isinstance(value, float) and value.is_integer():  # a program may write 1e6
+            given[name] = int(value)
+        low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
+        for x in value if isinstance(value, list) else [value]:
+            if isinstance(x, int | float) and not (math.isfinite(x) and low <= x <= high):
+                raise UsageError(f"{as_flag(name)} must be finite and from {low} to {high}, not {x}")
+    return given
+
+
+def resolve(given: Data, stored: Data, source: Data) -> Args:
+    """Fill in the flags that were not given: those of the `stored` run, or else the preset's."""
+    args = Args(**given)
+    if not source and (args.eval_only or args.init_from is not None):
+        raise UsageError(f"no checkpoint.pt in {args.init_from or args.run_dir or '--run-dir'}: give a run's folder")
+    flags = (stored_flags(args, stored) if stored else preset_flags(args, source)) | given
+    if flags.get("adaptive_kl"):
+        flags["anneal_lr"] = given.get("anneal_lr", False)
+    if args.eval_only and not flags.get("eval_episodes"):  # the run may have skipped its own evaluation
+        flags["eval_episodes"] = args.eval_episodes
+    args = Args(**flags)
+    check_flags(args)
+    return args
+
+
+def stored_flags(args: Args, stored: Data) -> Data:
+    """Those of a run that is continued or evaluated. A flag that the run predates had its default."""
+    flags = {name: stored["args"].get(name, x) for name, x in plain_flags(Args()).items()}
+    if stored.get("is_best") and not args.eval_only:
+        raise UsageError(f"{args.run_dir} is a run's best agent: continue the folder above it, or use --init-from")
+    has_trained_it = SOURCE_HASH in stored["progress"]["script_hashes"]
+    if stored["args"].keys() - flags.keys() and not (has_trained_it or args.eval_only):
+        raise UsageError(f"a script with other flags trained this run: use its {stored['progress']['script']}")
+    for name, value in plain_flags(args).items():
+        if name in vars(args)["given"] and "free" not in MARKS[name] and value != flags[name]:
+            raise UsageError(
+                f"{as_flag(name)} is {flags[name]} in this run, and {value} would be another experiment: "
+                "leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
+            )
+    return flags
+
+
+def preset_flags(args: Args, source: Data) -> Data:
+    """The defaults for a new run. `source` is the checkpoint of --init-from, whose weights need their network."""
+    with opening(args):
+        preset: str = args.preset or env_family(args)
+    if preset not in PRESETS and not args.preset:
+        has_box = any(isinstance(part, Box) for part in leaves(find_spaces(args)[1]).values())
+        preset = "continuous" if has_box else "discrete"
+    flags = PRESETS[preset] | {"preset": preset}
+    network = "encoder hidden_size mlp_layers activation layer_norm lstm_size linear_std action_momentum damp_rare"
+    flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split() if source}
+    for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
+        if name in vars(args)["given"]:
+            flags.pop(overridden, None)
+    return flags
+
+
+def plain(x: Any) -> Any:
+    """In the types that JSON and checkpoints hold."""
+    if isinstance(x, dict):
+        return {plain(key): plain(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return list(map(plain, x)) if isinstance(x, list) else tuple(map(plain, x))
+    if x is None or type(x) in (bool, int, float, str):
+        return x
+    with refusing(TypeError, f"a flag holds {x!r}, which cannot be stored", "give numbers, text or paths"):
+        return x.tolist() if isinstance(x, np.generic | np.ndarray) else os.fspath(x)
+
+
+def plain_flags(args: Args) -> Data:
+    """As they are stored. A class or a function becomes its import path."""
+    flags = {name: getattr(args, name) for name in MARKS if name != "eval_only"}
+    if not isinstance(args.env_id, str):
+        flags["env_id"] = f"{args.env_id.__module__}:{getattr(args.env_id, '__qualname__', '<object>')}"
+    return plain(flags)
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def find_spaces(args: Args) -> tuple[Space, Space]:
+    with seeded(0), opening(args), closing(make_vector(args, [0])) as vector:
+        return vector.single_observation_space, vector.single_action_space
+
+
+def opening(args: Args) -> Any:
+    """A wrong id, a bad argument or a missing package shows up when an environment is first made."""
+    remedy = "check it and --env-kwargs, and install what it needs, such as '.[mujoco]', '.[box2d]' or '.[envpool]'"
+    return refusing(
+        (ImportError, gym.error.Error, EnvError, TypeError, AssertionError), f"cannot open {args.env_id}", remedy
+    )
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
-FORMAT = 2  # of checkpoint.pt
-# The `method_of` each script in each release.
-RELEASED_METHODS = {
-    *(1883230693, 1078782355, 316892240, 2678249605),  # 0.1.0
-    *(503102691, 1764220002, 1943853497, 100175055),  # 0.2.0
-    *(3020812607, 4005922604, 986058728, 3589299481),  # 0.3.0
-}
-
-
-class Checkpoint:
-    """All that a run saves. Making one restores the parts from --run-dir, or the agent from --init-from."""
-
-    def __init__(self, args: Args, agent: Agent, **parts: Any) -> None:
-        self.args = args
-        self.agent = agent
-        self.parts = parts
-        self.global_step = 0
-        run_id = secrets.token_hex(4)
-        self.progress: Data = dict(id=run_id, script=SCRIPT.name, given=sorted(GIVEN))
-        self.progress.update(iteration=0, seconds=0.0, episodes=0, recent_returns=[])
-        name = re.sub(r"[^A-Za-z0-9_]", "-", f"{args.env_id[:60]}__{args.exp_name[:60]}__{args.seed}")
-        self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{run_id}")
-        if stored := share_checkpoint(args.run_dir):
-            self.restore(stored)
-        elif args.eval_only:
-            raise UsageError(f"no checkpoint.pt in {self.folder}: --eval-only needs the folder of a run as --run-dir")
-        elif args.init_from is not None:
-            if not (stored := share_checkpoint(args.init_from)):
-                raise UsageError(f"no checkpoint.pt in {args.init_from}: --init-from needs the folder of a run")
-            self.inherit(stored)
-
-    def inherit(self, stored: Data) -> None:
-        for change in task_changes(self.agent, stored):
-            say(f"Note: {change}.")
-        if "init_log_std" in GIVEN:
-            ours = self.agent.state_dict()
-            stored["agent"] |= {key: ours[key] for key in ours if key.endswith(("log_std", "linear_std"))}
-        load_weights(self.agent, stored, self.args.init_from)
-        for module in self.agent.modules():
-            if type(module) is Statistics:  # a reward's; the weights depend on a Normalizer's
-                module.is_inherited = True
-
-    def restore(self, stored: Data) -> None:
-        self.global_step = stored["global_step"]
-        self.progress = stored["progress"]
-        self.earlier_args = stored_args(stored)  # those that the run was last trained with
-        with ranks.together():
-            if ranks.rank == 0:
-                check_same_experiment(self.args, stored)
-        load_weights(self.agent, stored, self.folder)
-        self.changes = task_changes(self.agent, stored)
-        if not self.args.eval_only and set(stored.get("wrappers", [])) - set(wrapper_names()):
-            raise UsageError(f"{self.changes[0]}: add them again, or start a new run with --init-from")
-        for change in self.changes:
-            say(f"Warning: {change}")
-        set_generators(stored["generators"])
-        if not self.args.eval_only:
-            for name, part in self.parts.items():
-                part.load_state_dict(stored[name])
-            if "given" in self.progress:  # an older release did not record it
-                self.progress["given"] = sorted({*self.progress["given"], *GIVEN})
-            self.note_budget()
-            self.note_script(stored["format"])
-
-    def note_budget(self) -> None:
-        """A run whose schedule gets a new budget midway is not the run that had it from the start."""
-        earlier = self.earlier_args.total_timesteps
-        spent = min(self.global_step, earlier)  # the last iteration may have gone over
-        budget = max(self.args.total_timesteps, spent)
-        self.args = replace(self.args, total_timesteps=budget)
-        has_schedule = self.args.anneal_lr or getattr(self.args, "final_gamma", None) is not None
-        if has_schedule and self.global_step and budget != earlier:
-            self.progress.setdefault("earlier_budgets", []).append(earlier)
-            say(f"Note: the budget was {earlier:,}, so the schedule is now {self.global_step / budget:.0%} through.")
-
-    def note_script(self, stored_format: int) -> None:
-        """The folder keeps each method that has trained the run, and the checkpoint names the latest."""
-        latest = self.folder / self.progress["script"]
-        if not latest.exists() or latest.read_bytes() == SCRIPT.read_bytes():
-            return
-        say(f"Note: this script differs from {latest}, which trained the run.")
-        if stored_format < FORMAT:
-            self.progress["script"] = f"{SCRIPT.stem}_format_{FORMAT}.py"
-        elif method_of(latest) != method_of(SCRIPT):
-            self.progress["script"] = f"{SCRIPT.stem}_edit_{method_of(SCRIPT)}.py"
-
-    def contents(self) -> Data:
-        agent: Any = self.agent
-        if any(x.isnan().any() for x in agent.buffers()) or not all(x.isfinite().all() for x in agent.parameters()):
-            raise FloatingPointError(f"the weights are NaN or infinite at step {self.global_step}")
-        stored = {name: part.state_dict() for name, part in self.parts.items()}
-        stored.update(format=FORMAT, agent=agent.state_dict(), training_only=list(getattr(agent, "training_only", [])))
-        stored.update(global_step=self.global_step, progress=self.progress)
-        stored.update(args=stored_flags(self.args), generators=get_generators(), wrappers=wrapper_names())
-        with suppress(UsageError):  # a Dict may have a key that no checkpoint can hold
-            stored["spaces"] = [pack_space(space) for space in agent.env_spaces]
-        return stored
-
-
-def stored_flags(args: Args) -> Data:
-    names = [each.name for each in fields(args) if each.name not in ("eval_only", "_given", "_is_parsed")]
-    return {name: plain(getattr(args, name)) for name in names}
-
-
-def stored_args(stored: Data) -> Args:
-    return Args(**{name: value for name, value in stored["args"].items() if name in FLAG_TYPES})
-
-
-def check_same_experiment(args: Args, stored: Data) -> None:
-    flags = stored["args"]
-    folder = Path(args.run_dir or "")
-    if stored.get("is_best") and not args.eval_only:
-        raise UsageError(f"{folder} is a run's best agent: continue the folder above it, or use --init-from")
-    is_kept_here = method_of(SCRIPT) in map(method_of, folder.glob("*.py"))
-    if flags.keys() - vars(args).keys() and not (is_kept_here or args.eval_only):
-        script = folder / stored["progress"]["script"]
-        raise UsageError(f"a script with other flags trained this run: continue it with {script}")
-    for name, value in stored_flags(args).items():
-        if flags.get(name, value) != value and "free" not in nested_types(FLAG_TYPES.get(name)):
-            raise UsageError(
-                f"{as_flag(name)} is {flags[name]} in {folder}, and {value} would be another experiment: "
-                "leave the flag out, or use a new --run-dir (--init-from keeps the weights)"
-            )
-
-
-def task_changes(agent: Any, stored: Data) -> list[str]:
-    """How the environment differs from the one that the stored weights were trained on."""
-    changes = []
-    if stored.get("wrappers", wrapper_names()) != wrapper_names():
-        changes.append(f"the weights were trained with WRAPPERS {stored['wrappers']}, and now have {wrapper_names()}")
-    for root, packed, space in zip(("obs", "action"), stored.get("spaces", []), agent.env_spaces, strict=False):
-        old, new = part_texts(packed, root), part_texts(pack_space(space), root)
-        if [name for name in old if name in new] != [name for name in new if name in old]:
-            raise UsageError(f"the weights know the parts in the order {list(old)}, not {list(new)}: restore it")
-        for name in old | new:
-            if old.get(name) != new.get(name):
-                changes.append(f"{name} was {old.get(name, 'absent')} in training, and is {new.get(name, 'absent')}")
-    return changes
-
-
-def part_texts(packed: Data, name: str) -> dict[str, str]:
-    """What the weights depend on in each part of a packed space. The bounds of an observation do not matter."""
-    if "parts" in packed:
-        return reduce(operator.or_, [part_texts(part, f"{name}/{key}") for key, part in packed["parts"]], {})
-    keys = ["n", "nvec", "start"] if name.startswith("obs") else ["n", "nvec", "start", "low", "high"]
-    numbers = [f"{key}={packed[key].numpy().astype(float)}" for key in keys if key in packed]
-    return {name: f"{packed['kind']}({', '.join(numbers)})"}
-
-
-def wrapper_names() -> list[str]:
-    makers = [getattr(wrapper, "func", wrapper) for wrapper in WRAPPERS]  # a partial's function
-    return [getattr(maker, "__name__", type(maker).__name__) for maker in makers]
-
-
-def checksum(text: str) -> int:
-    return zlib.crc32("".join(text.split()).encode())
-
-
-def method_of(script: Path) -> int:
-    """A checksum of all above the fence."""
-    return checksum(script.read_text("utf-8-sig", "replace").partition("\n# ==== Plumbing")[0])
-
-
-def network_of(script: Path) -> bytes:
-    return script.read_bytes().partition(b"\n# ---- Network")[2].partition(b"\n# ---- Rollout")[0]
-
-
-def is_foreign(script: Path) -> bool:
-    """Whether a stored script's method is neither ours nor a released one, so that its weights may act otherwise."""
-    return script.exists() and method_of(script) not in {method_of(SCRIPT), *RELEASED_METHODS}
-
-
-def load_weights(agent: nn.Module, stored: Data, folder: object) -> None:
-    """All of them, apart from layers that either agent lists as `training_only`."""
-    ours = {(key, x.shape) for key, x in agent.state_dict().items()}
-    theirs = {(key, x.shape) for key, x in stored["agent"].items()}
-    optional = {*getattr(agent, "training_only", []), *stored["training_only"]}
-    if different := [key for key, _ in ours ^ theirs if key.split(".")[0] not in optional]:
-        script = stored["progress"]["script"]
-        raise UsageError(f"the network in {folder} differs at {min(different)}: use its {script} and its network flags")
-    agent.load_state_dict(stored["agent"], strict=False)
-
-
-def write_checkpoint(folder: Path, stored: Data) -> None:
-    data = io.BytesIO()
-    torch.save(stored, data)
-    torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
-    write_atomically(folder / "checkpoint.pt", data.getvalue())
-
-
-def write_atomically(path: Path, content: bytes | Data) -> None:
-    """Whenever this is killed, and whenever the disk fills, `path` holds the old content or the new."""
-    unfinished = path.with_name(path.name + ".partial")
-    try:
-        with unfinished.open("wb") as file:
-            file.write(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+FORMAT = 3
+SCRIPT = Path(__file__)
+SOURCE = SCRIPT.read_bytes()  # now, as the file may be edited while it runs
+SOURCE_HASH = hashlib.sha256(SOURCE).hexdigest()
 
 
 def read_checkpoint(folder: str | os.PathLike | None) -> Data:
@@ -2466,520 +1781,595 @@ def read_checkpoint(folder: str | os.PathLike | None) -> Data:
         if zipfile.ZipFile(io.BytesIO(data)).testzip():
             raise ValueError("wrong checksum")
         stored = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        if stored["format"] <= FORMAT and not {"agent", "args", "progress"} <= stored.keys():
-            raise ValueError("it is not one of ours")
+        is_older = stored["format"] < FORMAT
     if stored["format"] > FORMAT:
         raise UsageError(f"{path} has the newer format {stored['format']}: run the script that is stored beside it")
-    if stored["format"] < FORMAT:
-        return extra("training.formats.convert", f"{path}, which has the older format {stored['format']},")(stored)
-    return stored
+    if is_older:
+        require_package(f"{path}, which has the older format {stored['format']},")
+    return onefile_rl.migrate(stored) if is_older else stored
 
 
-def share_checkpoint(folder: str | None) -> Data:
-    """Rank 0 reads for all, so that other machines need not share its disk."""
-    with ranks.together():
-        stored = read_checkpoint(folder) if ranks.rank == 0 else {}
-    return ranks.broadcast(stored)
+def write_atomically(path: Path, content: bytes | Data) -> None:
+    """Whenever this is killed, and whenever the disk fills, `path` holds the old content or the new."""
+    unfinished = path.with_name(path.name + ".partial")
+    with unfinished.open("wb") as file:
+        file.write(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def load_weights(agent: nn.Module, stored: Data) -> None:
+    """All of them, apart from layers that either agent lists as `training_only`."""
+    ours = {(key, x.shape) for key, x in agent.state_dict().items()}
+    theirs = {(key, x.shape) for key, x in stored["agent"].items()}
+    optional = {*getattr(agent, "training_only", []), *stored["training_only"]}
+    if different := [key for key, _ in ours ^ theirs if key.split(".")[0] not in optional]:
+        script = stored["progress"]["script"]
+        raise UsageError(f"the stored network differs at {min(different)}: use its {script} and its network flags")
+    agent.load_state_dict(stored["agent"], strict=False)
+
+
+def pack_space(space: Any) -> Data:
+    """In the types that a checkpoint can hold, so that `load_policy` need open no environment."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        packed = [(key if type(key) is int else str(key), pack_space(part)) for key, part in parts]
+        return {"kind": "Dict" if isinstance(space, gym.spaces.Dict) else "Tuple", "parts": packed}
+    kind = next((each.__name__ for each in get_args(ArraySpace) if isinstance(space, each)), "Text")
+    names = {"low", "high", "bounded_below", "bounded_above", "n", "nvec", "start"} & vars(space).keys()
+    arrays = {name: torch.tensor(np.array(getattr(space, name))) for name in sorted(names)}
+    return {"kind": kind, "dtype": str(space.dtype), **arrays}
+
+
+def describe_task(observation_space: Space, action_space: Space) -> dict[str, str]:
+    """What trained weights depend on, beside the flags. The bounds of an observation do not matter."""
+    observed = {key_of(path): (x.shape, option_counts(x)) for path, x in observed_parts(observation_space).items()}
+    task = {"observations": observed, "action parts": list(leaves(action_space)), "actions": action_space}
+    wrappers = [getattr(wrapper, "func", wrapper) for wrapper in WRAPPERS]  # a partial's function
+    task["WRAPPERS"] = [getattr(wrapper, "__name__", type(wrapper).__name__) for wrapper in wrappers]
+    return {name: str(x) for name, x in task.items()}
+
+
+def is_same_script(folder: str | os.PathLike, stored: Data) -> bool:
+    """Whether this script trained the run last. If not, the same weights may act otherwise here, so say that."""
+    trainer = Path(folder, stored["progress"]["script"])
+    if trainer.exists() and trainer.read_bytes() != SOURCE:
+        warn(f"this script differs from {trainer}, which trained the run")
+        return False
+    return True
+
+
+def load_policy(run_dir: str | os.PathLike) -> Any:
+    """The policy of a run, or of its best/, on the CPU: `policy(obs)` gives an action, `policy.reset()` forgets."""
+    require_package("load_policy")
+    if not (stored := read_checkpoint(run_dir)):
+        raise UsageError(f"no checkpoint.pt in {run_dir}: load_policy needs the folder of a run")
+    is_same_script(run_dir, stored)
+    policy = onefile_rl.load_policy(stored, Agent, Args, find_spaces)
+    load_weights(policy.agent, stored)
+    return policy
 
 
 # ---- A run -----------------------------------------------------------------------------------------------------------
 
-Callback = Callable[[int, dict[str, float]], Any]
-
-
-@contextmanager
-def start_run(checkpoint: Checkpoint, callback: Callback | None = None) -> Iterator[Run]:
-    """Open the training environments and the folder, and save if a signal stops the run. Rank 0 alone has files."""
-    args = checkpoint.args
-    with ExitStack() as cleanup:
-        catch_signals(cleanup)
-        with ranks.together():
-            buffer_size = check_room(checkpoint.agent, args)
-            if ranks.rank == 0:
-                check_wandb(args)
-                for feature in extra_features(args):
-                    feature.check(checkpoint.agent)
-            else:  # the checkpoint holds rank 0's generators
-                seed_generators(args, f"rank {ranks.rank} from {checkpoint.global_step}")
-            run = Run(checkpoint, callback, cleanup)
-        with ranks.together():
-            if ranks.rank == 0:
-                open_folder(checkpoint, cleanup)
-                describe(run, buffer_size)
-                run.logs = Logs(checkpoint, cleanup)
-            for feature in extra_features(args):
-                cleanup.enter_context(feature.attach(run))
-            if env_family(args) == "simulator":
-                cleanup.enter_context(extra("envs.batches.attach", f"the batch or game {args.env_id}")(run))
-        run.began_at = time.perf_counter()
-        try:
-            yield run
-        except SystemExit:
-            run.save()
-            command = [*ranks.launcher, os.path.relpath(SCRIPT), "--run-dir", str(checkpoint.folder)]
-            say(f"Saved at step {run.global_step:,}. To continue: {shlex.join(command)}")
-            raise
-
-
-def open_training_envs(checkpoint: Checkpoint, cleanup: ExitStack) -> Envs:
-    args = checkpoint.args
-    all_seeds = seed_stream(args, f"training from {checkpoint.global_step}", args.num_envs)
-    seeds = np.array_split(all_seeds, ranks.size)[ranks.rank].tolist()
-    remedy = "if a process can hold only one, use --num-envs 1 or --vectorization async"
-    with refusing(Exception, f"one {args.env_id} opens, but {len(seeds)} do not", remedy):
-        vector = open_vector(args, seeds, cleanup)
-    if "simulator" in checkpoint.progress:
-        extra("envs.curriculum.restore", f"the saved state of {args.env_id}")(vector, checkpoint)
-    with refusing(EnvError, f"cannot start {args.env_id}", "correct it, or wrap it"):
-        envs = start_envs(vector, args, device_of(checkpoint.agent))
-    if args.stagger or hasattr(vector, "stagger"):
-        return extra("envs.stagger.stagger", f"the `stagger` method of {args.env_id}")(envs)
-    return envs
-
-
-def open_folder(checkpoint: Checkpoint, cleanup: ExitStack) -> None:
-    """Lock the folder, and write what describes the run."""
-    folder = checkpoint.folder
-    progress = checkpoint.progress
-    for name in "config.json", "episodes.csv", "evals.csv", "best", progress["script"]:
-        if os.path.exists(folder / name) and not os.path.exists(folder / "checkpoint.pt"):
-            raise UsageError(f"{folder / name} is in the way, with no checkpoint to continue: use another --run-dir")
-    with refusing(OSError, f"cannot write to {folder}", "use another --run-dir"):
-        folder.mkdir(parents=True, exist_ok=True)
-        with refusing(filelock.Timeout, f"a live run holds {folder}", "stop it or, if none is alive, remove that file"):
-            cleanup.enter_context(lock(folder))
-        latest = read_checkpoint(folder)
-        if latest and latest["progress"]["seconds"] != progress["seconds"]:  # it has trained since we read it
-            raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
-        write_checkpoint(folder, checkpoint.contents())
-    if not (folder / progress["script"]).exists():
-        write_atomically(folder / progress["script"], SCRIPT.read_bytes())
-    versions = {package.name: package.version for package in importlib.metadata.distributions()}
-    config = dict(args=stored_flags(checkpoint.args), command=sys.orig_argv, versions=versions)
-    config["earlier_budgets"] = progress.get("earlier_budgets", [])
-    if "given" in progress:
-        config["given"] = progress["given"]
-    write_atomically(folder / "config.json", config)
-    if checkpoint.global_step < checkpoint.args.total_timesteps:
-        (folder / "summary.json").unlink(missing_ok=True)
-
-
-def lock(folder: Path) -> Any:
-    try:
-        return filelock.FileLock(folder / ".lock", timeout=0).acquire()
-    except filelock.Timeout:
-        raise
-    except OSError:  # the file system may have no flock
-        return filelock.SoftFileLock(folder / ".lock.soft", timeout=0).acquire()
-
-
-def describe(run: Run, buffer_size: int) -> None:
-    args = run.args
-    agent = run.checkpoint.agent
-    vector = run.envs.vector
-    layers = sorted({kind for module in agent.modules() if isinstance(module, Encoder) for kind in module.kinds})
-    if agent.initial_state(1):
-        layers.append("memory")
-    say(f"{args.env_id} on {type(vector).__name__}, preset {args.preset}")
-    say(f"  observations  {vector.single_observation_space!s:.200}")
-    for path in leaves(vector.single_observation_space).keys() - {part.path for part in run.envs.parts}:
-        say(f"                text is dropped: obs/{'/'.join(map(str, path))}")
-    if args.critic_obs:
-        say(f"                only the critic sees: {', '.join(args.critic_obs)}")
-    say(f"  actions       {vector.single_action_space}")
-    say(f"  network       {' + '.join(layers) or 'custom'}, {sum(p.numel() for p in agent.parameters()):,} parameters")
-    say(f"  device        {device_of(agent)}, {torch.get_num_threads()} thread(s), {ranks.size} rank(s)")
-    say(f"  batch         {args.num_envs} x {args.num_steps} steps, {buffer_size / 2**20:,.1f} MiB of buffers")
-    say(f"  folder        {run.checkpoint.folder}, from step {run.global_step:,}")
-    if getattr(args, "num_workers", 1) > 1 and not hasattr(vector, "crew"):
-        say("Note: --num-workers is not used, as it needs several single environments: see --vectorization sync.")
-    is_in_obs = any(part.path[:1] == ("action_mask",) for part in run.envs.parts)
-    is_in_info = "action_mask" in run.envs.info or np.any(run.envs.info.get("has_mask"))
-    has_method = hasattr(vector, "action_masks") or hasattr(vector.unwrapped, "action_masks")
-    if (is_in_obs or is_in_info or has_method) and run.envs.actions.counts and not args.mask_actions:
-        say(f"Warning: {args.env_id} offers an action mask, which only --mask-actions obeys")
-
 
 class Run:
-    """Training in progress. It counts the iterations, and knows when to log and save."""
+    """The bookkeeping of one experiment: its flags, its environments, its folder, and when to log and save."""
 
-    def __init__(self, checkpoint: Checkpoint, callback: Callback | None, cleanup: ExitStack) -> None:
-        self.checkpoint = checkpoint
-        self.args = checkpoint.args
-        self.progress = checkpoint.progress  # saved too, with any plain values that you add
-        self.env_cleanup = cleanup.enter_context(ExitStack())
-        self.envs = open_training_envs(checkpoint, self.env_cleanup)
-        self.logs: Logs | None = None  # rank 0 alone gets them
+    read = staticmethod(read_checkpoint)
+
+    def __init__(self, args: Args, callback: Callable | None, cleanup: ExitStack) -> None:
         self.callback = callback
-        self.extra_callbacks: list[Callable[[], dict[str, float]]] = []  # the package's; each gives more metrics
+        self.cleanup = cleanup
+        self.given = given_flags(args)
+        self.stored = self.read(args.run_dir)
+        self.source = self.stored or self.read(args.init_from)  # of the first weights
+        self.args = args = resolve(self.given, self.stored, self.source)
+        self.global_step = self.stored.get("global_step", 0)
+        fresh: Data = dict(id=secrets.token_hex(4), script=SCRIPT.name, script_hashes=[], given=[], earlier_budgets=[])
+        fresh.update(iteration=0, seconds=0.0, episodes=0, recent_returns=[])
+        self.progress: Data = self.stored.get("progress", fresh)  # saved too, with any plain values that you add
+        name = re.sub(r"(?a)\W", "-", f"{plain_flags(args)['env_id'][:60]}__{args.exp_name[:60]}__{args.seed}")
+        self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{self.progress['id']}")
+        self.signal = 0
+        self.evaluation: Data = {}  # the latest
+        self.compiled: Callable[[Callable], Callable] = lambda function: function
+        if args.compile:
+            require_package("--compile")
+            self.compiled = cleanup.enter_context(onefile_rl.compiler(replay_lstm))
+        self.set_up_torch()
+
+        self.env_cleanup = cleanup.enter_context(ExitStack())
+        with opening(args):
+            self.family = env_family(args)
+            opened = self.open_for_evaluation(args) if args.eval_only else self.open_for_training()
+            self.vector = self.env_cleanup.enter_context(opened)
+        self.spaces = self.vector.single_observation_space, self.vector.single_action_space
+        self.task = describe_task(*self.spaces)
+
+    def set_up_torch(self) -> None:
+        warn.cache_clear()
+        self.device = find_device(self.args)
+        self.cleanup.enter_context(seeded(make_seeds(self.args.seed, "agent", 1)[0] + self.global_step))
+        self.usual_threads = torch.get_num_threads()
+        self.cleanup.callback(torch.set_num_threads, self.usual_threads)
+        torch.set_num_threads(1)  # orthogonal weights depend on the thread count
+        if self.device.type == "cuda":
+            torch.backends.cudnn.deterministic = self.args.torch_deterministic
+            for backend in torch.backends.cuda.matmul, torch.backends.cudnn:
+                backend.fp32_precision = "tf32" if self.args.tf32 else "ieee"  # type: ignore[union-attr]
+        if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+            # By default glibc returns a CNN's activations to the system after every step, only to fault them in again.
+            mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+            mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+    def open(self, args: Args, seeds: list[int]) -> Any:
+        with seeded(seeds[0]):  # for what environments draw from the global generators as they are made
+            vector = make_vector(args, seeds)
+        if self.source.get("is_adapted"):
+            require_package("A run whose weights read the spaces otherwise")
+            vector = onefile_rl.adapt_spaces(vector)
+        return closing(vector)
+
+    def open_for_training(self) -> Any:
+        return self.open(self.args, make_seeds(self.args.seed, f"training from {self.global_step}", self.args.num_envs))
+
+    def open_for_evaluation(self, args: Args) -> Any:
+        kwargs = args.env_kwargs | args.eval_env_kwargs
+        if self.family == "simulator" and args.eval_only and args.capture_video:  # it may start only once
+            kwargs["render_mode"] = "rgb_array"
+        return self.open(replace(args, env_kwargs=kwargs), evaluation_seeds(args, self.family)[1])
+
+    def restore(self, agent: Agent, **parts: Any) -> None:
+        """Load the agent and the other parts from --run-dir, or the agent alone from --init-from."""
+        self.agent = agent
+        self.parts = parts
+        size = self.size = sum(parameter.numel() for parameter in agent.parameters())
+        is_small = size <= 500_000 and size * self.args.num_envs * self.args.num_steps <= 5e8  # then calls cost most
+        torch.set_num_threads(self.args.num_threads or (1 if is_small else min(self.usual_threads, count_cores())))
+        if not self.source:
+            return
+        is_continued = self.stored and not self.args.eval_only
+        for name, before in self.source["task"].items():
+            if before != self.task[name]:
+                change = f"the weights were trained with the {name} {before}, and now meet {self.task[name]}"
+                if name in ("observations", "action parts") or (name == "WRAPPERS" and is_continued):
+                    raise UsageError(f"{change}: restore them")
+                warn(change)
+        if not self.stored and "init_log_std" in self.given:
+            self.source["agent"] |= {key: x for key, x in agent.state_dict().items() if key.endswith("_std")}
+        load_weights(agent, self.source)
+        agent.reward_scaler.is_inherited = not self.stored
+        if is_continued:
+            for name, part in parts.items():
+                part.load_state_dict(self.stored[name])
+            self.note_budget()
+
+    def note_budget(self) -> None:
+        """A run whose schedule gets a new budget midway is not the run that had it from the start."""
+        earlier = self.stored["args"]["total_timesteps"]
+        budget = max(self.args.total_timesteps, min(self.global_step, earlier))  # steps cannot be taken back
+        self.args = replace(self.args, total_timesteps=budget)
+        has_schedule = self.args.anneal_lr or getattr(self.args, "final_gamma", None) is not None
+        if has_schedule and self.global_step and budget != earlier:
+            self.progress["earlier_budgets"].append(earlier)
+            print(f"Note: the budget was {earlier:,}, so the schedule is now {self.global_step / budget:.0%} through.")
+
+    def check_room(self, rollouts: int, flags: str) -> None:
+        step_size = sum(math.prod(x.shape) * x.dtype.itemsize + 32 for x in observed_parts(self.spaces[0]).values())
+        needed = rollouts * self.vector.num_envs * (self.args.num_steps + 1) * step_size
+        if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise UsageError(f"{needed / 2**30:,.0f} GiB of rollouts do not fit in memory: lower {flags}")
+
+    def start(self) -> Envs:
+        """Reset the training environments, and open the folder."""
+        self.check_room(3 if self.device.type == "cpu" else 0, "--num-envs or --num-steps")  # a GPU says so itself
+        self.catch_signals()
+        self.hooks = self.make_hooks()
+        with refusing(EnvError, f"cannot start {self.args.env_id}", "correct it"), torch.inference_mode():
+            envs = Envs(self.vector, self.agent.actions, self.args)
+            if stagger := find_method(self.vector, "stagger"):
+                stagger()
+        if (self.stored.get("args", {}) | self.given).get("mask_actions") and not envs.has_mask:
+            raise UsageError(f"--mask-actions needs discrete actions and a mask, and {self.args.env_id} gave none")
+        self.args = replace(self.args, mask_actions=envs.has_mask)  # so that a loaded policy knows
+        self.episodes = Episodes(envs.num_envs, skips_first=bool(stagger))
+        self.open_folder()
         self.is_finished = self.global_step >= self.args.total_timesteps
         self.began_at = self.saved_at = time.perf_counter()
-        self.evaluation: Data = {}  # the latest
+        return envs
 
-    @property
-    def global_step(self) -> int:
-        return self.checkpoint.global_step
+    def make_hooks(self) -> list[Any]:
+        args = self.args
+        has_state = self.family == "game" or find_method(self.vector, "state_dict") or "simulator" in self.progress
+        if not (has_state or args.eval_interval or args.eval_env_kwargs or args.capture_video or args.log_info):
+            return []
+        require_package("--eval-interval, --eval-env-kwargs, --capture-video, --log-info or a simulator's state")
+        return onefile_rl.make_hooks(self)
+
+    def open_folder(self) -> None:
+        """Lock the folder, write what describes the run, and start the logs."""
+        folder = self.folder
+        if self.args.track:
+            check_wandb(self.args)
+        for name in "config.json", "episodes.csv", "evals.csv", "best", SCRIPT.name:
+            if not self.stored and os.path.exists(folder / name):
+                raise UsageError(f"{folder / name} is in the way, with no checkpoint to continue: use a new --run-dir")
+        with refusing(OSError, f"{folder} is in use by a live run, or cannot be written", "use another --run-dir"):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        if read_checkpoint(folder).get("global_step", 0) != self.global_step:
+            raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
+        progress = self.progress
+        if self.stored and not is_same_script(folder, self.stored):  # the folder keeps each that has trained it
+            progress["script"] = f"{SCRIPT.stem}_edit_{SOURCE_HASH[:8]}.py"
+        progress["script_hashes"] = list(dict.fromkeys([*progress["script_hashes"], SOURCE_HASH]))
+        if progress["given"] is not None:  # an older run may have no record of them
+            progress["given"] = sorted({*progress["given"], *self.given})
+        self.write_checkpoint(folder)
+        write_atomically(folder / progress["script"], SOURCE)
+        config = dict(args=plain_flags(self.args), free=[name for name in MARKS if "free" in MARKS[name]])
+        config |= {key: progress[key] for key in ("given", "earlier_budgets", "script", "script_hashes")}
+        versions = {each.name: each.version for each in importlib.metadata.distributions()}
+        write_atomically(folder / "config.json", config | dict(command=sys.orig_argv, versions=versions))
+        (folder / "summary.json").unlink(missing_ok=True)
+        self.logs = Logs(self)
+
+    def catch_signals(self) -> None:
+        def note(number: int, frame: Any) -> None:
+            self.signal = number
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C stops at once
+            faulthandler.dump_traceback_later(20, exit=True, file=2)  # if a step hangs, the last checkpoint stands
+
+        if threading.current_thread() is threading.main_thread():  # only it may set handlers
+            for number in signal.Signals:
+                is_ignored = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN  # under nohup
+                if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") and not is_ignored:
+                    self.cleanup.callback(signal.signal, number, signal.signal(number, note))
+            self.cleanup.callback(faulthandler.cancel_dump_traceback_later)
+
+    def check_signals(self) -> None:
+        """A safe place to save and exit, if a signal has come."""
+        if self.signal:
+            faulthandler.cancel_dump_traceback_later()
+            self.save()
+            with suppress(OSError):  # the terminal may have gone
+                tqdm.write(f"Saved at step {self.global_step:,}. To continue, give --run-dir {self.folder}")
+            raise SystemExit(128 + self.signal)
 
     @contextmanager
     def timed(self, tag: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        if self.logs:
-            self.logs.add({tag: time.perf_counter() - start})
-
-    def warn(self, messages: Iterable[str]) -> None:
-        for message in messages:
-            warn_once(message)
-
-    def show(self, label: str) -> None:
-        if self.logs:
-            self.logs.bar.set_description_str(label)
+        self.logs.pending[tag].append(time.perf_counter() - start)
 
     def record(self, rollout: Data, metrics: Data) -> None:
         """End an iteration. A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
         histograms = {tag: x for tag, x in metrics.items() if isinstance(x, Tensor) and x.ndim == 2}
-        numbers = {tag: float(x) for tag, x in metrics.items() if tag not in histograms}
-        with ranks.together():
-            valid = rollout["valid"]
-            report = valid.sum(1).tolist(), self.envs.take_episodes(), float((rollout["reward"] * valid).sum())
-        counts, ended, reward_sums = zip(*ranks.gather(report), strict=True)
-        steps, episodes = self.in_order(counts, ended)
-        if steps[-1] > self.global_step:
-            numbers["charts/step_reward"] = sum(reward_sums) / (steps[-1] - self.global_step)
-        with ranks.together():
-            check_finite(self.args, rollout, steps)  # first, as it names a cause
-        with ranks.together():
-            for tag, number in numbers.items():
-                if not math.isfinite(number):
-                    raise FloatingPointError(f"{tag} is {number} at step {steps[-1]}")
-
-        self.checkpoint.global_step = steps[-1]
+        metrics = {tag: float(x) for tag, x in metrics.items() if tag not in histograms}
+        for tag, number in metrics.items():
+            if not math.isfinite(number):
+                raise FloatingPointError(f"{tag} is {number}, after step {self.global_step}")
+        step_counts, episodes = self.episodes.add(rollout)
+        steps = self.global_step + step_counts.cumsum()  # after each row
+        self.global_step = int(steps[-1])
         self.progress["iteration"] += 1
         self.progress["seconds"] += time.perf_counter() - self.began_at
-        self.progress["episodes"] += len(episodes)
-        returns = self.progress["recent_returns"] + episodes["score"][-100:].tolist()
-        self.progress["recent_returns"] = returns[-100:]
-        if self.logs:
-            self.logs.add(numbers)
-            self.logs.add_rollout(episodes, histograms, rollout["valid"])
-        for callback in self.extra_callbacks:
-            numbers |= callback()
-        if self.logs and self.global_step - self.logs.charted_at >= self.args.log_interval:
+        self.progress["episodes"] += len(episodes["row"])
+        self.progress["recent_returns"] = [*self.progress["recent_returns"], *episodes["return"].tolist()][-100:]
+        self.logs.add(metrics)
+        self.logs.histograms = {tag: x[rollout["valid"]] for tag, x in histograms.items() if step_counts.any()}
+        metrics |= self.logs.add_episodes(steps, episodes)
+        for hook in self.hooks:
+            more = hook.after_iteration(rollout)
+            self.logs.add({tag: x for tag, x in more.items() if not tag.startswith("eval/")})  # `evaluate` charts those
+            metrics |= more
+        if self.global_step - self.logs.charted_at >= self.args.log_interval:
             self.logs.chart()
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_interval:
             self.save()
-
-        numbers |= {tag: fmean(values) for tag, values in episode_metrics(episodes).items() if values}
-        wants_end = bool(self.callback and self.callback(self.global_step, numbers))
-        any_wants_end = bool(ranks.sum(torch.tensor(int(wants_end))))
-        self.is_finished = any_wants_end or self.global_step >= self.args.total_timesteps
+        wants_end = bool(self.callback and self.callback(self.global_step, metrics))
+        self.is_finished = wants_end or self.global_step >= self.args.total_timesteps
         self.began_at = time.perf_counter()  # so that `seconds` counts training alone
 
-    def in_order(self, counts: Sequence[list[int]], ended: Sequence[np.ndarray]) -> tuple[list[int], np.ndarray]:
-        """From all ranks' valid steps and episodes: the global step after each row, and the episodes as they ended."""
-        row_counts = [sum(row) for row in itertools.zip_longest(*counts, fillvalue=0)]  # a slow rank has fewer rows
-        steps = self.global_step + np.cumsum(row_counts)
-        episodes = np.concatenate(ended)
-        episodes["step"] = steps[episodes["step"]]
-        return steps.tolist(), episodes[episodes["step"].argsort(kind="stable")]
-
     def save(self) -> None:
-        if self.logs:
-            self.warn(rounding_warnings(self.checkpoint.agent))
-            self.logs.flush()  # first, so that the logs are never behind the checkpoint
-            write_checkpoint(self.checkpoint.folder, self.checkpoint.contents())
+        self.logs.flush()  # first, so that the logs are never behind the checkpoint
+        self.write_checkpoint(self.folder)
         self.saved_at = time.perf_counter()
 
+    def write_checkpoint(self, folder: Path, **more: Any) -> None:
+        agent = self.agent
+        if any(x.isnan().any() for x in agent.buffers()) or not all(x.isfinite().all() for x in agent.parameters()):
+            raise FloatingPointError(f"the weights are NaN or infinite at step {self.global_step:,}")
+        stored = {name: part.state_dict() for name, part in self.parts.items()}
+        stored.update(format=FORMAT, agent=agent.state_dict(), training_only=getattr(agent, "training_only", []))
+        stored.update(args=plain_flags(self.args), global_step=self.global_step, progress=self.progress, **more)
+        stored.update(
+            task=self.task, spaces=list(map(pack_space, self.spaces)), is_adapted=self.source.get("is_adapted")
+        )
+        data = io.BytesIO()
+        torch.save(stored, data)
+        torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
+        write_atomically(folder / "checkpoint.pt", data.getvalue())
+        counts = dict(global_step=self.global_step, episodes=self.progress["episodes"])
+        write_atomically(folder / "progress.json", counts)  # for tools that do not import torch
+
+    def summary(self) -> Data:
+        seconds = self.progress["seconds"]
+        recent = self.progress["recent_returns"]
+        summary = dict(global_step=self.global_step, seconds=seconds, sps=self.global_step / (seconds or 1))
+        return summary | dict(train_return=fmean(recent) if recent else None, eval_return=None, eval_capped=None)
+
+    def finish(self) -> Data:
+        self.save()
+        summary = self.summary()
+        write_atomically(self.folder / "summary.json", summary)
+        self.logs.bar.close()
+        print(f"Trained {self.global_step:,} steps in {summary['seconds']:,.1f} s: {self.logs.status()}")
+        if not shares_simulator(self.args, self.family):
+            self.env_cleanup.close()  # some environments allow only one at a time
+        if self.args.eval_episodes:
+            result = self.evaluate()
+            report(result, self.folder)
+            summary.update(eval_return=fmean(result["returns"]), eval_capped=result["capped"])
+            write_atomically(self.folder / "summary.json", summary)
+        for hook in self.hooks:
+            hook.after_run()
+        return summary
+
+    def report_evaluation(self) -> Data:
+        """What --eval-only does. It takes no lock, so the run may be training meanwhile."""
+        is_own_test = is_same_script(self.folder, self.stored) or not (self.folder / "eval.json").exists()
+        is_own_test &= self.stored["task"].items() <= self.task.items()
+        for name in "eval_seed", "eval_env_kwargs":
+            is_own_test &= plain(getattr(self.args, name)) == self.stored["args"].get(name, getattr(Args(), name))
+        result = {}
+        if self.args.eval_episodes:
+            result = self.play(self.agent, self.vector, self.args)
+            report(result, self.folder if is_own_test else None)
+        for hook in self.make_hooks():
+            hook.after_run()
+        return result
+
     def evaluate(self) -> Data:
-        """Score the agent as it is now, once, and chart that."""
-        if self.logs and self.evaluation.get("global_step") != self.global_step:
-            self.evaluation = score(self.checkpoint)
-            if self.evaluation != self.progress.get("evaluation"):  # --eval-interval may have charted it before
+        """Score the agent as it now is in training, once, and chart that."""
+        if self.evaluation.get("global_step") != self.global_step:
+            is_shared = shares_simulator(self.args, self.family)
+            with nullcontext(self.vector) if is_shared else self.open_for_evaluation(self.args) as vector:
+                self.evaluation = self.play(self.agent, vector, self.args)
+            if self.evaluation != self.progress.get("evaluation"):  # else --eval-interval has charted it before
                 self.logs.add(evaluation_metrics(self.evaluation))
                 self.logs.chart()
         return self.evaluation
 
-    def finish(self) -> Data:
-        if not self.logs:
-            return {"global_step": self.global_step}
-        folder = self.checkpoint.folder
-        self.save()
-        self.logs.bar.close()
-        summary = self.logs.summary() | {"eval_return": None, "eval_capped": None}
-        write_atomically(folder / "summary.json", summary)
-        say(f"Trained {self.global_step:,} steps in {summary['seconds']:,.1f} s: {self.logs.status()}")
-        self.env_cleanup.close()  # some environments allow only one at a time
-        if self.args.eval_episodes:
-            report_evaluation(self.evaluate(), folder)
-            summary.update(eval_return=fmean(self.evaluation["returns"]), eval_capped=self.evaluation["capped"])
-            write_atomically(folder / "summary.json", summary)
-        return summary
+    @torch.inference_mode()
+    def play(self, agent: Any, vector: Any, args: Args) -> Data:
+        """Play --eval-episodes episodes, in rounds of one for each environment, so that short ones are not favoured."""
+        noise_seed, seeds = evaluation_seeds(args, self.family)
+        agent = copy.deepcopy(agent).eval()
+        wanted = args.eval_episodes * vector.metadata.get("num_agents", 1)  # each agent of a game has an episode
+        episodes: list[tuple] = []
+        with seeded(noise_seed):
+            if self.family == "simulator":  # it may have trained
+                vector.reset(seed=seeds[0])
+            while len(episodes) < wanted:
+                episodes += play_one_each(agent, Envs(vector, agent.actions, args), args, self)
+        episodes = episodes if self.family == "simulator" else episodes[:wanted]  # it plays thousands at no extra cost
+        returns, lengths, successes, is_capped = map(np.array, zip(*(x for x in episodes if x[1]), strict=True))
+        result = dict(returns=returns.tolist(), lengths=lengths.tolist(), capped=int(is_capped.sum()))
+        is_told = ~np.isnan(successes)
+        if is_told.any():  # one that was stopped at the cap, and does not say, has failed
+            result["success_rate"] = np.nan_to_num(successes[is_told | is_capped]).mean().item()
+        return result | {"global_step": self.global_step}
 
 
-# ---- Logs ------------------------------------------------------------------------------------------------------------
+# ---- Logs and evaluation ---------------------------------------------------------------------------------------------
+
+
+class Episodes:
+    """Adds up the raw rewards of each environment's episode, from one rollout to the next."""
+
+    def __init__(self, num_envs: int, skips_first: bool) -> None:
+        self.returns = np.zeros(num_envs)
+        self.lengths = np.zeros(num_envs, int)
+        self.is_whole = np.full(num_envs, not skips_first)  # after `stagger`, the first episodes are cut short
+
+    def add(self, rollout: Data) -> tuple[np.ndarray, Data]:
+        """The number of valid steps in each row, and the episodes that ended, each with its `row`."""
+        rewards, valid, ended = (rollout[key].cpu().numpy() for key in ("reward", "valid", "ended"))
+        returns = np.empty(ended.shape)
+        lengths = np.empty(ended.shape, int)
+        for t, goes_on in enumerate(~ended):
+            returns[t] = self.returns + rewards[t]
+            lengths[t] = self.lengths + valid[t]
+            self.returns = returns[t] * goes_on
+            self.lengths = lengths[t] * goes_on
+        kept = ended & (self.is_whole | (ended.cumsum(0) > 1))
+        self.is_whole |= ended.any(0)
+        episodes = {"row": kept.nonzero()[0], "return": returns[kept], "length": lengths[kept]}
+        return valid.sum(1), episodes | {"success": rollout["success"].cpu().numpy()[kept]}
+
+
+def episode_metrics(episodes: Data) -> dict[str, list[float]]:
+    metrics = {f"charts/episodic_{name}": episodes[name].tolist() for name in ("return", "length")}
+    return metrics | {"charts/success_rate": episodes["success"][~np.isnan(episodes["success"])].tolist()}
 
 
 class Logs:
     """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the files back to the checkpoint."""
 
-    def __init__(self, checkpoint: Checkpoint, cleanup: ExitStack) -> None:
-        self.checkpoint = checkpoint
-        self.args = checkpoint.args
-        step = self.charted_at = checkpoint.global_step
-        self.printed_at = time.monotonic()
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        step = self.charted_at = run.global_step
         self.pending: dict[str, list[float]] = defaultdict(list)  # the next chart point will be their means
         self.histograms: Data = {}  # those of the latest rollout
-        self.csv = cleanup.enter_context((checkpoint.folder / "episodes.csv").open("a+b"))
-        self.cut_back_csv(checkpoint.progress["episodes"])
-
-        if any(checkpoint.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
-        board = SummaryWriter(checkpoint.folder, purge_step=step + 1 if step else 0, flush_secs=10)
-        self.board = cleanup.enter_context(board)
-        self.board.add_text("hyperparameters", f"```\n{json.dumps(stored_flags(self.args), indent=2)}\n```", step)
-        self.wandb = start_wandb(checkpoint, cleanup) if self.args.track else None
-        bar = tqdm(total=self.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
-        self.bar = cleanup.enter_context(bar)
-
-    def cut_back_csv(self, count: int) -> None:
+        self.csv = run.cleanup.enter_context((run.folder / "episodes.csv").open("a+b"))
         self.csv.seek(0)
-        line_sizes = [len(line) for line in itertools.islice(self.csv, 1 + count)]
-        if len(line_sizes[1:]) < count:
-            say(f"Warning: {self.csv.name} has {len(line_sizes[1:]):,} of the run's {count:,} episodes")
-        self.csv.truncate(sum(line_sizes))
-        if not line_sizes:
+        kept_size = sum(map(len, itertools.islice(self.csv, 1 + run.progress["episodes"])))
+        self.csv.truncate(kept_size)
+        if not kept_size:
             self.csv.write(b"global_step,return,length,seconds\n")
+        if any(run.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
+        self.board = run.cleanup.enter_context(SummaryWriter(run.folder, purge_step=step and step + 1, flush_secs=10))
+        self.board.add_text("hyperparameters", f"```\n{json.dumps(plain_flags(run.args), indent=2)}\n```", step)
+        self.wandb = start_wandb(run) if run.args.track else None
+        print(f"{plain_flags(run.args)['env_id']} on {type(run.vector).__name__}, preset {run.args.preset}")
+        print(f"  observations  {run.spaces[0]!s:.200}")
+        print(f"  actions       {run.spaces[1]!s:.200}{', masked' if run.args.mask_actions else ''}")
+        print(f"  network       {run.size:,} parameters, on {run.device}, with {torch.get_num_threads()} thread(s)")
+        print(f"  folder        {run.folder}, from step {step:,}", flush=True)
+        self.printed_at = time.monotonic()
+        bar = tqdm(total=run.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
+        self.bar = run.cleanup.enter_context(bar)
 
     def add(self, metrics: dict[str, float]) -> None:
-        for tag, value in metrics.items():
-            self.pending[tag].append(value)
+        for tag, number in metrics.items():
+            self.pending[tag].append(number)
 
-    def add_rollout(self, episodes: np.ndarray, histograms: Data, valid: Tensor) -> None:
-        step = self.checkpoint.global_step
-        seconds = self.checkpoint.progress["seconds"]
-        template = "{},{},{}," + f"{seconds:.3f}\n"
-        lines = itertools.starmap(template.format, episodes[["step", "score", "length"]].tolist())
-        self.csv.write("".join(lines).encode())  # with no loop in Python, as a simulator may end thousands
-        for tag, values in episode_metrics(episodes).items():
-            self.pending[tag] += values
-        self.pending["charts/SPS"] = [step / seconds]
-        self.histograms = {tag: (x, valid) for tag, x in histograms.items()}
+    def add_episodes(self, steps: np.ndarray, episodes: Data) -> dict[str, float]:
+        """Returns their means. `steps` is the global step after each row of the rollout."""
+        columns = steps[episodes["row"]], episodes["return"], episodes["length"]
+        template = "{},{},{}," + f"{self.run.progress['seconds']:.3f}\n"
+        self.csv.write("".join(map(template.format, *(x.tolist() for x in columns))).encode())
+        values = episode_metrics(episodes)
+        for tag, numbers in values.items():
+            self.pending[tag] += numbers
+        self.pending["charts/SPS"] = [self.run.summary()["sps"]]
+        return {tag: fmean(numbers) for tag, numbers in values.items() if numbers}
 
     def chart(self) -> None:
-        step = self.charted_at = self.checkpoint.global_step
-        point = {tag: fmean(values) for tag, values in self.pending.items() if values}
+        step = self.charted_at = self.run.global_step
+        point = {tag: fmean(numbers) for tag, numbers in self.pending.items() if numbers}
         self.pending.clear()
         self.csv.flush()
         for tag, value in point.items():
             self.board.add_scalar(tag, value, step)
-        for tag, (x, valid) in self.histograms.items():
-            if valid.any():
-                self.board.add_histogram(tag, x[valid], step, bins=20)  # few, as event files grow
-        self.histograms = {}
+        while self.histograms:
+            self.board.add_histogram(*self.histograms.popitem(), step, bins=20)  # few, as event files grow
         if self.wandb and point:
             self.wandb.log(point | {"global_step": step})
-        if not self.bar.disable:
-            self.bar.set_postfix_str(self.status(), refresh=False)
-            self.bar.update(min(step, self.args.total_timesteps) - self.bar.n)
-        elif time.monotonic() - self.printed_at > 10 and step < self.args.total_timesteps:  # there is no terminal
+        self.bar.set_postfix_str(self.status(), refresh=False)
+        self.bar.update(min(step, self.run.args.total_timesteps) - self.bar.n)
+        if self.bar.disable and time.monotonic() - self.printed_at > 10:  # there is no terminal
             self.printed_at = time.monotonic()
-            say(f"Step {step:,} of {self.args.total_timesteps:,}: {self.status()}")
+            print(f"Step {step:,} of {self.run.args.total_timesteps:,}: {self.status()}", flush=True)
 
     def flush(self) -> None:
         self.chart()
         self.board.flush()
         os.fsync(self.csv.fileno())
 
-    def summary(self) -> Data:
-        step = self.checkpoint.global_step
-        seconds = self.checkpoint.progress["seconds"]
-        recent = self.checkpoint.progress["recent_returns"]
-        train_return = fmean(recent) if recent else None
-        return dict(global_step=step, seconds=seconds, sps=step / (seconds or 1), train_return=train_return)
-
     def status(self) -> str:
-        summary = self.summary()
+        summary = self.run.summary()
         score = "no episode has ended" if summary["train_return"] is None else f"return {summary['train_return']:,.2f}"
         return f"{score}, {summary['sps']:,.0f} steps/s"
 
 
-def episode_metrics(episodes: np.ndarray) -> dict[str, list[float]]:
-    successes = episodes["success"]
-    return {
-        "charts/episodic_return": episodes["score"].tolist(),
-        "charts/episodic_length": episodes["length"].tolist(),
-        "charts/success_rate": successes[~np.isnan(successes)].tolist(),
-    }
-
-
-def check_wandb(args: Args) -> None:
-    if args.track:
-        import wandb
-
-        with refusing(wandb.Error, "--track cannot start", "see the flags that start with --wandb"):
-            wandb.Settings(project=args.wandb_project_name)
-            if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
-                raise UsageError("--track needs a login: run `wandb login`, or set WANDB_MODE=offline")
-
-
-def start_wandb(checkpoint: Checkpoint, cleanup: ExitStack) -> Any:
+def start_wandb(run: Run) -> Any:
     import wandb
 
-    args = checkpoint.args
-    folder = checkpoint.folder
-    options: Any = dict(dir=folder, name=folder.name, id=checkpoint.progress["id"], resume="allow")
-    tracker = wandb.init(args.wandb_entity, args.wandb_project_name, **options)
-    cleanup.callback(lambda: tracker.finish(int(isinstance(sys.exception(), Exception))))  # a signal is no failure
-    tracker.config.update(stored_flags(args), allow_val_change=True)
+    options: Any = dict(dir=run.folder, name=run.folder.name, id=run.progress["id"], resume="allow")
+    tracker = wandb.init(run.args.wandb_entity, run.args.wandb_project_name, **options)
+    run.cleanup.callback(lambda: tracker.finish(int(isinstance(sys.exception(), Exception))))  # a signal is no failure
+    tracker.config.update(plain_flags(run.args), allow_val_change=True)
     tracker.define_metric("*", step_metric="global_step")
-    tracker.save(folder / checkpoint.progress["script"], base_path=folder, policy="now", glob=False)
+    tracker.save(run.folder / run.progress["script"], base_path=run.folder, policy="now", glob=False)
     return tracker
 
 
-# ---- Evaluation ------------------------------------------------------------------------------------------------------
+def check_wandb(args: Args) -> None:
+    import wandb
+
+    with refusing(wandb.Error, "--track cannot start", "see the flags that start with --wandb"):
+        wandb.Settings(project=args.wandb_project_name)
+        if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
+            raise UsageError("--track needs a login: run `wandb login`, or set WANDB_MODE=offline")
 
 
-def evaluate(checkpoint: Checkpoint) -> Data:
-    """What --eval-only does. It takes no lock, so the run may be training meanwhile."""
-    if ranks.rank > 0:
-        return {}
-    args = checkpoint.args
-    earlier = checkpoint.earlier_args
-    for feature in extra_features(args):
-        feature.check(checkpoint.agent)
-    is_own_test = plain(args.eval_env_kwargs) == earlier.eval_env_kwargs and args.eval_seed == earlier.eval_seed
-    is_own_test &= not checkpoint.changes
-    script = checkpoint.folder / checkpoint.progress["script"]
-    if is_foreign(script):
-        say(f"Warning: {script} trained this run, and its method differs from ours: the weights may act otherwise here")
-        is_own_test &= vars(args)["old_spaces"] or network_of(script) == network_of(SCRIPT)
-    if args.capture_video:
-        say(f"Video: {extra('training.video.film', '--capture-video')(checkpoint, is_own_test)}")
-    if not args.eval_episodes:
-        return {}
-    result = score(checkpoint)
-    report_evaluation(result, checkpoint.folder if is_own_test else None)  # another test leaves eval.json alone
-    return result
+def shares_simulator(args: Args, family: str) -> bool:
+    """Whether the final evaluation uses the one that trained. Some start only once in a process."""
+    return family == "simulator" and not args.eval_interval and not args.eval_env_kwargs
 
 
-def for_evaluation(args: Args) -> Args:
-    seed = args.seed if args.eval_seed is None else args.eval_seed
-    return replace(args, eval_only=True, seed=seed, env_kwargs=args.env_kwargs | args.eval_env_kwargs)
+def evaluation_seeds(args: Args, family: str) -> tuple[int, list[int]]:
+    """One for the policy's noise, and one for each environment that plays."""
+    episodes = max(args.eval_episodes, 1)
+    rounds = math.ceil(episodes / (args.num_envs if family in ("gymnasium", "game") else max(args.num_envs, 128)))
+    count = args.num_envs if shares_simulator(args, family) else math.ceil(episodes / rounds)
+    first, noise, *others = make_seeds(args.seed if args.eval_seed is None else args.eval_seed, "evaluation", count + 1)
+    return noise, [first, *others]
 
 
-def score(checkpoint: Checkpoint) -> Data:
-    return play(checkpoint.agent, checkpoint.args) | {"global_step": checkpoint.global_step}
-
-
-def play(agent: Agent, args: Args, opener: Callable = open_vector) -> Data:
-    """Play --eval-episodes episodes, in rounds of one for each environment, so that short ones are not favoured."""
-    args = for_evaluation(args)
-    agent = copy.deepcopy(agent).eval()
-    first, _, *others = seed_stream(args, "evaluation", 1 + count_side_by_side(args))  # the second seeds the agent
-    with ExitStack() as cleanup:
-        cleanup.callback(set_generators, get_generators())  # training goes on as if this had never happened
-        seed_generators(args, "evaluation", index=1)
-        vector = opener(args, [first, *others], cleanup)
-        count = math.ceil(args.eval_episodes / vector.num_envs)
-        rounds = [play_one_each(agent, start_envs(vector, args, device_of(agent)), args) for _ in range(count)]
-    episodes, is_capped = (np.concatenate(arrays) for arrays in zip(*rounds, strict=True))
-    reports_all = env_family(args) == "simulator" and vector.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP
-    if not reports_all:  # a simulator plays thousands at no extra cost
-        episodes = episodes[: args.eval_episodes]
-        is_capped = is_capped[: args.eval_episodes]
-    result = dict(returns=episodes["score"].tolist(), lengths=episodes["length"].tolist(), capped=int(is_capped.sum()))
-    is_told = ~np.isnan(episodes["success"])
-    if is_told.any():  # one that was stopped at the cap, and does not say, has failed
-        result["success_rate"] = np.nan_to_num(episodes["success"][is_told | is_capped]).mean().item()
-    return result
-
-
-def count_side_by_side(args: Args) -> int:
-    """As many environments as training has, or more if they come as a batch; evenly, if they must take turns."""
-    if vars(args)["old_spaces"]:  # so that version 0.1.0's scores repeat
-        return 1
-    most = max(args.num_envs, 128) if comes_as_batch(args) else args.num_envs
-    rounds = math.ceil(args.eval_episodes / most)
-    return math.ceil(args.eval_episodes / rounds)
-
-
-@torch.inference_mode()
-def play_one_each(agent: Agent, envs: Envs, args: Args) -> tuple[np.ndarray, np.ndarray]:
-    """Each environment's first episode, and whether it was stopped at --eval-max-steps."""
+def play_one_each(agent: Agent, envs: Envs, args: Args, run: Run) -> Iterator[tuple]:
+    """Each environment's first episode: its return, length and success, and whether --eval-max-steps stopped it."""
     state = agent.initial_state(envs.num_envs)
-    episodes = np.zeros(envs.num_envs, EPISODE)
-    is_playing = np.ones(envs.num_envs, bool)
-    for length in range(1, args.eval_max_steps + 1):
-        step = envs.observe() | {"state": state}
-        policy, _, state = agent(step)
-        outcome = envs.step(policy.mode if args.eval_greedy else policy.sample())
-        check_finite(args, step | outcome, [f"{length} of an evaluation episode"])
-        episodes[is_playing] = envs.playing[is_playing]
-        is_playing[envs.take_episodes()["env"]] = False
-        if not is_playing.any():
+    returns = np.zeros(envs.num_envs)
+    lengths = np.zeros(envs.num_envs, int)
+    successes = np.full(envs.num_envs, math.nan)
+    has_ended = np.zeros(envs.num_envs, bool)
+    for _ in range(args.eval_max_steps):
+        run.check_signals()
+        step = envs.now
+        policy, _, state = agent(step | {"state": state})
+        row = stack([step | envs.step(policy.mode if args.eval_greedy else policy.sample())], envs.device)
+        envs.check(row, "in evaluation")
+        reward, valid, ended, success = (row[key][0].cpu().numpy() for key in ("reward", "valid", "ended", "success"))
+        counts = valid & ~has_ended
+        returns += counts * reward
+        lengths += counts
+        successes[counts] = success[counts]
+        has_ended |= ended
+        if (has_ended | (lengths == 0)).all():
             break
-    return episodes, is_playing
+    return zip(returns, lengths, successes, ~has_ended & (lengths > 0), strict=True)
 
 
 def evaluation_metrics(result: Data) -> dict[str, float]:
     metrics = {"eval/episodic_return": fmean(result["returns"]), "eval/episodic_length": fmean(result["lengths"])}
-    if "success_rate" in result:
-        metrics["eval/success_rate"] = result["success_rate"]
-    return metrics
+    return metrics | ({"eval/success_rate": result["success_rate"]} if "success_rate" in result else {})
 
 
-def report_evaluation(result: Data, folder: Path | None) -> None:
+def report(result: Data, folder: Path | None) -> None:
     returns = result["returns"]
     line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
     if "success_rate" in result:
         line += f", success rate {result['success_rate']:.1%}"
     if result["capped"]:
         line += f", {result['capped']} stopped at the cap (--eval-max-steps)"
-    say(line)
-    if folder:
-        try:
-            write_atomically(folder / "eval.json", result)
-        except OSError as error:  # it may be someone else's folder
-            say(f"Warning: eval.json is not saved: {error}")
+    print(line)
+    if folder and os.access(folder, os.W_OK):  # it may be someone else's
+        write_atomically(folder / "eval.json", result)
 
 
-# ---- Entry points ----------------------------------------------------------------------------------------------------
+# ---- The command line ------------------------------------------------------------------------------------------------
 
 
-def for_callers(method: Callable[..., Data]) -> Any:
-    @wraps(method)
-    def wrapped(args: Args, callback: Callback | None = None) -> Data:
-        if callback is not None and not callable(callback):
-            raise UsageError(f"the callback must be a function of global_step and metrics, not {callback!r}")
-        with caller_undisturbed(), ExitStack() as cleanup:
-            WARNED.clear()
-            args = resolve(args)
-            with ranks.together():
-                if env_family(args) == "simulator":  # some start only once in a process
-                    keeping = extra("envs.simulators.keeping", f"the batch or game {args.env_id}")
-                    cleanup.enter_context(keeping(args))
-            return method(args, callback)
-
-    return wrapped
+def try_flags(args: Args) -> None:
+    """What --check-flags does. A simulator is not opened, as that may take minutes and a GPU."""
+    stored = read_checkpoint(args.run_dir)
+    args = resolve(given_flags(args), stored, stored or read_checkpoint(args.init_from))
+    with opening(args):
+        family = env_family(args)
+    if family != "simulator":
+        Agent(*find_spaces(args), args)
 
 
 def main() -> None:
-    exit_if_env_hangs()
+    args = parse_args([word for word in sys.argv[1:] if word != "--check-flags"])
     try:
-        train(parse_args())
+        try_flags(args) if "--check-flags" in sys.argv else train(args)
     except (UsageError, EnvError, FloatingPointError) as error:
-        if ranks.rank % ranks.local_size == 0:  # once on each machine
-            print(f"Error: {error}", file=sys.stderr, flush=True)
-        ranks.gather(None)  # wait for the message: a launcher ends all ranks when the first one exits
+        print(f"Error: {error}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except SystemExit as error:  # it must not pass for a finished run
+        sys.exit(error.code or "Error: the environment called sys.exit(0)")
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"Error: cannot write ({error}): make room, and run this again. The last checkpoint stands")
 
-
-REPLACED_NAMES = {name for name, x in METHOD_NAMES.items() if globals()[name] is not x}
-train = for_callers(train)
 
 if __name__ == "__main__":
     main()

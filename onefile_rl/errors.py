@@ -1,4 +1,8 @@
-"""The package's errors. A script shows them as it shows its own: as one message, with no traceback."""
+"""The errors of the package. A script that finds the package raises these too, and shows each as one message."""
+
+import sys
+
+from tqdm import tqdm
 
 
 class UsageError(Exception):
@@ -7,3 +11,8 @@ class UsageError(Exception):
 
 class EnvError(Exception):
     """The environment broke its contract."""
+
+
+def warn(message: str) -> None:
+    """Above the progress bar."""
+    tqdm.write(f"Warning: {message}", sys.stderr)

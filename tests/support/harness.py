@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "tests/support"
 SCRIPTS = ["ppo", "ppo_multigpu", "ppg", "a2c_gae"]
 
-# The plumbing is the same text in all four, so its tests run on one.
+# Most definitions are the same text in all four, so their tests run on one.
 plumbing, every_script = pytest.mark.scripts("ppo"), pytest.mark.scripts(*SCRIPTS)
 
 runs.FORK.set_forkserver_preload([*runs.PRELOADED, "harness", "probes", "pytest"])
@@ -105,6 +105,7 @@ class Script(runs.Copy):
         return folder
 
     def args(self, *flags):
+        """As typed: the preset is not filled in."""
         return self.module.parse_args(words([self.small(), *flags]))
 
 
@@ -126,23 +127,26 @@ def has_clean_logs(folder):
 
 def open_vector(module, args, seeds):
     """A script's Gymnasium vector environment, which is closed after the test."""
-    return module.open_vector(args, seeds, CLEANUP)
+    return CLEANUP.enter_context(closing(module.make_vector(args, seeds)))
 
 
 class Setup:
-    """A script's agent and environments, for tests that call its functions."""
+    """A script's run, agent and environments, with no folder, for tests that call its functions."""
 
     def __init__(self, script, *flags):
-        self.module, self.args = script.module, script.args(*flags)
-        self.agent = self.module.make_agent(self.args)
-        vector = open_vector(self.module, self.args, list(range(self.args.num_envs)))
-        self.envs = self.module.start_envs(vector, self.args, self.module.device_of(self.agent))
+        self.module = script.module
+        self.run = getattr(self.module, "RankRun", self.module.Run)(script.args(*flags), None, CLEANUP)
+        self.args = self.run.args
+        self.agent = self.module.Agent(*self.run.spaces, self.args).to(self.run.device)
+        with torch.inference_mode():
+            self.envs = self.module.Envs(self.run.vector, self.agent.actions, self.args)
+        if hasattr(self.module, "Stragglers"):
+            self.run.stragglers = self.module.Stragglers(self.args)
         self.state = None
 
     def collect(self):
-        extra = [self.module.Stragglers(self.args)] if hasattr(self.module, "Stragglers") else []
-        state = self.state or self.agent.initial_state(self.args.num_envs)
-        rollout, self.state = self.module.collect(self.agent, self.envs, state, self.args.num_steps, *extra)
+        state = self.state or self.agent.initial_state(self.envs.num_envs)
+        rollout, self.state = self.module.collect(self.agent, self.envs, state, self.run)
         return rollout
 
     def rewards(self, rollout):
@@ -156,9 +160,9 @@ class Setup:
         """Train on this rollout, or on a new one. Returns the batch and the losses."""
         rollout = rollout or self.collect()
         if hasattr(self.args, "recompute_adv"):
-            return self.module.update(self.agent, optimizer, rollout, self.rewards(rollout), self.args)
+            return self.module.update(self.agent, optimizer, rollout, self.rewards(rollout), self.args, self.run)
         batch = self.batch(rollout)
-        return batch, self.module.update(self.agent, optimizer, batch, self.args)
+        return batch, self.module.update(self.agent, optimizer, batch, self.args, self.run)
 
     def perturb(self, scale=0.1):
         """Move the weights, so that ratios differ from 1 and no gradient is zero by symmetry."""
