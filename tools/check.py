@@ -1,4 +1,4 @@
-"""Write a run's greedy policy as an ONNX file. See --help.
+"""Check a script of your own on small tasks whose right answers are known. See --help.
 
 The link tools/onefile_rl lets this find the package in a clone that is not installed.
 """
