@@ -80,6 +80,7 @@ class Run(Protocol):
     folder: Path
     global_step: int
     progress: Data  # saved in the checkpoint
+    stored: Data  # the checkpoint that the run was opened from, if any
 
     def open_for_evaluation(self, args: Any) -> AbstractContextManager[VectorEnv]: ...
     def play(self, agent: Any, vector: Any, args: Any) -> Data: ...

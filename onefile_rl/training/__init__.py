@@ -1,1 +1,1 @@
-"""Extras of a training run: compiling, evaluation curves, video, logged `info` and old formats."""
+"""Extras of a training run: compiling, evaluation curves, video, logged `info` and self-play."""

@@ -1,100 +1,126 @@
 """--eval-interval: evaluates during training, and keeps evals.csv and the best agent."""
 
 import copy
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
-from onefile_rl.feature import Feature
-from onefile_rl.script import Agent, Run, Script
-from onefile_rl.training.trials import SECOND_ENV, try_playing
+import torch
+
+from onefile_rl.errors import UsageError
+from onefile_rl.formats.checkpoints import migrate
+from onefile_rl.protocols import Agent, Args, Data, Hook, Run
+from onefile_rl.system import write_atomically
+from onefile_rl.trees import observed_parts, option_counts
 
 TEST_FLAGS = "eval_episodes", "eval_greedy", "eval_max_steps", "eval_env_kwargs", "eval_seed"
+ONLY_ONE = "if a process can hold only one, use --vectorization async, or --eval-only later"
 
 
-class EvaluationCurve(Feature):
-    def check(self, agent: Agent) -> None:
-        script = self.script
-        if not self.args.eval_episodes:
-            remedy = "raise --eval-episodes, or use --eval-interval 0"
-            raise script.UsageError(f"--eval-interval needs episodes to play: {remedy}")
-        with script.refusing(Exception, f"--eval-interval needs a second {self.args.env_id}", SECOND_ENV):
-            try_playing(script, agent, self.args, script.open_vector)
-
-    @contextmanager
-    def attach(self, run: Run) -> Iterator[None]:
-        ranks = self.script.ranks
-        interval = self.args.eval_interval
-        # Counted from the last one, so that one which a signal cut short is made up for.
-        evaluated_at = max((step for step, *_ in run.progress.get("evaluations", [])), default=0)
-        records = Records(self.script, run) if run.logs else None
-
-        def after_iteration() -> dict[str, float]:
-            nonlocal evaluated_at
-            if run.global_step // interval == evaluated_at // interval:
-                return {}
-            evaluated_at = run.global_step
-            with ranks.together():
-                metrics = records.add() if records else {}
-            return ranks.broadcast(metrics)
-
-        run.extra_callbacks.append(after_iteration)
+@contextmanager
+def trying(problem: str, remedy: str) -> Iterator[None]:
+    """For a trial, before training, of what would otherwise fail hours into it."""
+    try:
         yield
-        if records:  # the final evaluation
-            records.add()
-            run.save()
+    except Exception as error:
+        raise UsageError(f"{problem} ({error}): {remedy}") from error
 
 
-class Records:
-    """evals.csv and best/. The checkpoint's progress holds what they say, so after a kill they are written again."""
+def play_anew(run: Run, agent: Agent, args: Args) -> Data:
+    with run.open_for_evaluation(args) as vector:
+        return run.play(agent, vector, args)
 
-    def __init__(self, script: Script, run: Run) -> None:
-        self.script = script
+
+def has_same_test(checkpoint: Data, args: Args) -> bool:
+    return all(checkpoint["args"].get(name) == getattr(args, name) for name in TEST_FLAGS)
+
+
+def check_eval_spaces(run: Run) -> None:
+    """--eval-env-kwargs must keep all of the spaces that the agent depends on. The bounds of observations may move."""
+
+    def layout(observation_space: Any, action_space: Any) -> tuple:
+        parts = observed_parts(observation_space).items()
+        return action_space, [(path, x.shape, x.dtype, option_counts(x)) for path, x in parts]
+
+    problem = f"cannot open {run.args.env_id} with --eval-env-kwargs"
+    with (
+        trying(problem, f"check them; {ONLY_ONE}"),
+        run.open_for_evaluation(replace(run.args, eval_episodes=1)) as vector,
+    ):
+        spaces = vector.single_observation_space, vector.single_action_space
+    if layout(*spaces) != layout(*run.spaces):
+        raise UsageError(f"--eval-env-kwargs must keep the spaces {run.spaces!s:.300}, and gives {spaces!s:.300}")
+
+
+class EvaluationCurve(Hook):
+    """The checkpoint is saved before evals.csv and best/ are, so that neither is ever ahead of the run."""
+
+    writes_files = True
+
+    def __init__(self, run: Run) -> None:
+        if not run.args.eval_episodes:
+            raise UsageError("--eval-interval needs episodes to play: raise --eval-episodes, or use --eval-interval 0")
+        with trying(f"--eval-interval needs a second {run.args.env_id}", ONLY_ONE):
+            play_anew(run, run.agent, replace(run.args, eval_episodes=1, eval_max_steps=1))
         self.run = run
-        self.progress = run.progress
-        self.best_folder = run.checkpoint.folder / "best"
+        self.best_folder = run.folder / "best"
+        if run.stored and not has_same_test(run.stored, run.args):
+            run.progress.pop("evaluation", None)
         self.best_return = self.read_best_return()
-        self.write()
+        latest = run.progress.get("evaluation", {})
+        if latest.get("global_step") == run.global_step:  # a kill may have come before best/ was written
+            self.keep_if_best(latest)
 
     def read_best_return(self) -> float:
-        script = self.script
-        if not (best := script.read_checkpoint(self.best_folder)):
+        run = self.run
+        path = self.best_folder / "checkpoint.pt"
+        if not path.exists():
             return -math.inf
-        flags = script.stored_flags(self.run.args)
-        if all(best["args"][name] == flags[name] for name in TEST_FLAGS):
+        with trying(f"cannot read {path}", "restore it, or remove that folder"):
+            best = migrate(torch.load(path, map_location="cpu", weights_only=True))
+        if has_same_test(best, run.args):
             return fmean(best["progress"]["evaluation"]["returns"])
-        self.progress.pop("evaluation", None)  # the test has changed, so the best agent takes the new one
-        agent = copy.deepcopy(self.run.checkpoint.agent)
-        script.load_weights(agent, best, self.best_folder)
-        return fmean(script.play(agent, self.run.args)["returns"])
+        agent = copy.deepcopy(run.agent)  # the test has changed, so the best agent takes the new one
+        agent.load_state_dict(best["agent"])
+        return fmean(play_anew(run, agent, run.args)["returns"])
 
-    def add(self) -> dict[str, float]:
-        """Record the agent's score as it is now. Returns that as metrics."""
-        result = self.run.evaluate()
-        rows = [row for row in self.progress.get("evaluations", []) if row[0] < result["global_step"]]
-        rows.append((result["global_step"], fmean(result["returns"]), fmean(result["lengths"])))
-        self.progress.update(evaluations=rows, evaluation=result)
-        if self.is_best():
-            self.run.save()  # first, so that best/ is never ahead of the run
-        self.write()
-        return self.script.evaluation_metrics(result)
+    def after_iteration(self, rollout: Data) -> dict[str, float]:
+        interval = self.run.args.eval_interval
+        evaluated_at = max((step for step, *_ in self.run.progress.get("evaluations", [])), default=0)
+        if self.run.global_step // interval == evaluated_at // interval:
+            return {}
+        result = self.record()
+        metrics = {"eval/episodic_return": fmean(result["returns"]), "eval/episodic_length": fmean(result["lengths"])}
+        if "success_rate" in result:
+            metrics["eval/success_rate"] = result["success_rate"]
+        return metrics
 
-    def is_best(self) -> bool:
-        """Whether the agent, as it is now, has beaten the one in best/."""
-        result = self.progress.get("evaluation", {})
-        return result.get("global_step") == self.run.global_step and fmean(result["returns"]) > self.best_return
+    def after_run(self) -> None:
+        self.record()
 
-    def write(self) -> None:
-        script = self.script
-        checkpoint = self.run.checkpoint
-        rows = [",".join(map(str, row)) for row in self.progress.get("evaluations", [])]
-        text = "\n".join(["global_step,return,length", *rows, ""])
-        script.write_atomically(checkpoint.folder / "evals.csv", text.encode())
-        if self.is_best():
-            self.best_folder.mkdir(exist_ok=True)
-            script.write_atomically(self.best_folder / self.progress["script"], script.SCRIPT.read_bytes())
-            script.write_atomically(self.best_folder / "eval.json", self.progress["evaluation"])
-            contents = {name: x for name, x in checkpoint.contents().items() if name not in checkpoint.parts}
-            script.write_checkpoint(self.best_folder, contents | {"is_best": True})
-            self.best_return = fmean(self.progress["evaluation"]["returns"])
+    def record(self) -> Data:
+        """Score the agent as it is now."""
+        run = self.run
+        result = run.evaluate()
+        rows = [row for row in run.progress.get("evaluations", []) if row[0] < run.global_step]
+        rows.append((run.global_step, fmean(result["returns"]), fmean(result["lengths"])))
+        run.progress.update(evaluations=rows, evaluation=result)
+        run.save()
+        lines = ["global_step,return,length", *(",".join(map(str, row)) for row in rows), ""]
+        write_atomically(run.folder / "evals.csv", "\n".join(lines).encode())
+        self.keep_if_best(result)
+        return result
+
+    def keep_if_best(self, result: Data) -> None:
+        if fmean(result["returns"]) <= self.best_return:
+            return
+        self.best_return = fmean(result["returns"])
+        script = self.run.progress["script"]
+        self.best_folder.mkdir(exist_ok=True)
+        write_atomically(self.best_folder / script, (self.run.folder / script).read_bytes())
+        write_atomically(self.best_folder / "eval.json", json.dumps(result, indent=2).encode() + b"\n")
+        self.run.write_checkpoint(self.best_folder, is_best=True)

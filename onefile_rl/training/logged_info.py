@@ -1,85 +1,80 @@
-"""--log-info: charts numbers from `info`, averaged over steps, environments and ranks."""
+"""--log-info: charts numbers from `info`, averaged over the valid steps of all environments."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv, VectorWrapper
 from torch import Tensor
 
-from onefile_rl.envs.info import as_number, entries, is_within, read_info
-from onefile_rl.feature import EnvsWrapper, Feature
-from onefile_rl.script import Data, Envs, Run
+from onefile_rl.envs.finals import merge_finals
+from onefile_rl.errors import warn
+from onefile_rl.protocols import Data, Hook, Run
 
 
-class LoggedInfo(Feature):
-    def wrap_env(self, env: gym.Env) -> gym.Env:
-        return KeepsNumbers(env, self.args.log_info)
+class LoggedInfo(Hook):
+    def __init__(self, run: Run) -> None:
+        self.recorder = run.vector = InfoRecorder(run.vector, run.args.log_info)
+        self.unseen = list(run.args.log_info)
 
-    def wrap_envs(self, envs: Envs) -> Envs:
-        return LoggingEnvs(envs)
-
-    @contextmanager
-    def attach(self, run: Run) -> Iterator[None]:
-        seen: set[str] = set()
-        earlier_episodes = run.progress["episodes"]
-
-        def chart() -> dict[str, float]:
-            sums: dict[str, Any] = defaultdict(int)
-            for of_rank in self.script.ranks.gather(run.envs.take_logged()):
-                for name, total_and_count in of_rank.items():
-                    sums[name] += np.array(total_and_count)
-            metrics = {f"info/{name}": float(total / count) for name, (total, count) in sums.items()}
-            if run.logs:
-                run.logs.add(metrics)
-            seen.update(sums)
-            if run.progress["episodes"] > earlier_episodes:  # some entries come only at an episode's end
-                unseen = [key for key in self.args.log_info if not any(is_within(name, [key]) for name in seen)]
-                run.warn(f"--log-info {key}: `info` has held no such number so far" for key in unseen)
-            return metrics
-
-        run.extra_callbacks.append(chart)
-        yield
+    def after_iteration(self, rollout: Data) -> dict[str, float]:
+        steps = self.recorder.steps
+        metrics = {}
+        for name in {name for step in steps for name in step}:
+            rows = [t for t, step in enumerate(steps) if name in step]
+            table = torch.stack([steps[t][name].to(rollout["valid"].device) for t in rows])
+            numbers = table[rollout["valid"][rows] & table.isfinite()]
+            if len(numbers):
+                metrics[f"info/{name}"] = numbers.mean().item()
+                self.unseen = [key for key in self.unseen if not is_within(name, [key])]
+        steps.clear()
+        if self.unseen and rollout["ended"].any():  # some entries come only at an episode's end
+            for key in self.unseen:
+                warn(f"--log-info {key}: `info` has held no such number so far")
+            self.unseen = []
+        return metrics
 
 
-class KeepsNumbers(gym.Wrapper):
-    """Passes on the chosen entries of one environment's `info`, as plain numbers that Gymnasium can batch."""
+class InfoRecorder(VectorWrapper):
+    """Keeps the chosen entries of each step's `info`, each as a number for every environment."""
 
-    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
-        super().__init__(env)
+    def __init__(self, vector: VectorEnv, keys: Sequence[str]) -> None:
+        super().__init__(vector)
         self.keys = keys
+        self.steps: list[dict[str, Tensor]] = []
 
-    def step(self, action: Any) -> Any:
-        *result, info = self.env.step(action)
-        chosen = entries(self.get_wrapper_attr("whole_info"), self.keys)
-        return *result, info | {name: as_number(x) for name, x, _ in chosen}
+    def step(self, actions: Any) -> Any:
+        result = self.env.step(actions)
+        obs, *_, info = result
+        if "final_info" in info:
+            info = merge_finals(obs, info)
+        step = {}
+        for name, x, is_given in entries(info, self.keys):
+            with suppress(TypeError, ValueError, RuntimeError):  # `info` may hold anything
+                numbers = x.detach().float() if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
+                step[name] = numbers.reshape(-1).expand(self.num_envs).clone()
+                if is_given is not None:
+                    step[name].masked_fill_(~torch.as_tensor(is_given, device=numbers.device), math.nan)
+        self.steps.append(step)
+        return result
 
 
-class LoggingEnvs(EnvsWrapper):
-    def __init__(self, envs: Envs) -> None:
-        super().__init__(envs)
-        self.rows: dict[str, list[Tensor]] = defaultdict(list)
+def entries(info: Mapping, keys: Sequence[str], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Those within `keys`, by names such as a/b. Each comes with Gymnasium's flags for who gave it, or None."""
+    for key, x in info.items():
+        name = f"{prefix}{key}"
+        if str(key).startswith("_") and key[1:] in info:  # those flags
+            continue
+        if not isinstance(x, Mapping):
+            if is_within(name, keys):
+                yield name, x, info.get(f"_{key}")
+        elif is_within(name, keys) or any(is_within(wanted, [name]) for wanted in keys):
+            yield from entries(x, keys, f"{name}/")
 
-    def step(self, action: Tensor) -> Data:
-        envs = self.envs
-        valid = ~torch.as_tensor(envs.has_ended)  # from the environments' side, so that nothing goes to a GPU
-        outcome = envs.step(action)
-        ended = torch.as_tensor(envs.start if getattr(envs, "resets_at_once", False) else envs.has_ended)
-        for name, x in read_info(envs.info, envs.args.log_info, ended).items():
-            self.rows[name].append(x.where(valid, math.nan))
-        return outcome
 
-    def take_logged(self) -> dict[str, tuple[float, int]]:
-        """The sum and the count of each number, since the last call."""
-        sums = {}
-        for name, rows in self.rows.items():
-            table = torch.stack(rows)
-            is_given = table.isfinite()
-            if count := int(is_given.sum()):
-                sums[name] = float(table.where(is_given, 0).sum()), count
-        self.rows.clear()
-        return sums
+def is_within(name: str, keys: Sequence[str]) -> bool:
+    """Whether it is one of the keys, or nested in one."""
+    return f"{name}/".startswith(tuple(f"{key}/" for key in keys))

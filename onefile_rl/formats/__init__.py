@@ -1,0 +1,1 @@
+"""What earlier releases stored, in the terms of today's scripts."""
