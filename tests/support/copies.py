@@ -13,8 +13,6 @@ from harness import ROOT, Folder, Script, words
 from torch.utils.tensorboard import FileWriter
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.patch"))
-
-
 PLAIN = Script(ROOT / "ppo.py")
 
 
@@ -33,14 +31,13 @@ def patched(name, *changes):
     return edited(*changes, source="my_ppo.py")
 
 
-def edited(*changes, source=PLAIN.path):
-    """Only the method is searched, so a change to the plumbing does not fit."""
-    method, fence, plumbing = Path(source).read_text().partition("\n# ==== Plumbing")
+def edited(*changes, source=PLAIN.path, path="my_ppo.py"):
+    text = Path(source).read_text()
     for old, new in changes:
-        assert method.count(old) == 1, f"this no longer fits ppo.py:\n{old}"
-        method = method.replace(old, new)
-    Path("my_ppo.py").write_text(method + fence + plumbing)
-    return Script("my_ppo.py")
+        assert text.count(old) == 1, f"this no longer fits {source}:\n{old}"
+        text = text.replace(old, new)
+    Path(path).write_text(text)
+    return Script(path)
 
 
 def stop_at(step):
@@ -64,13 +61,6 @@ def train_with_a_stop(script, steps, *flags):
     return run
 
 
-def plant(old, new, path):
-    source = (ROOT / "ppo.py").read_text()
-    assert source.count(old) == 1
-    path.write_text(source.replace(old, new))
-    return path
-
-
 EDITS = {
     "the loss": ("- args.ent_coef * entropy", "- 2 * args.ent_coef * entropy"),
     "a layer": ("layers.append(init(", "layers.append(nn.LayerNorm(inputs))\n        layers.append(init("),
@@ -90,4 +80,8 @@ def imported(script):
     spec = importlib.util.spec_from_file_location(f"copy_{secrets.token_hex(4)}", script.path)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return SimpleNamespace(module=module, args=lambda *flags: module.parse_args(words([PLAIN.small(), *flags])))
+
+    def args(*flags):
+        return module.parse_args(words([PLAIN.small(), *flags]))
+
+    return SimpleNamespace(module=module, small=PLAIN.small, args=args)

@@ -1,12 +1,14 @@
-"""Calls a tool's `main` as its command would, without the cost of starting Python."""
+"""Calls the `main` of a tool or a script as its command would, without the cost of starting Python."""
 
 import io
+import os
 import signal
 import sys
+import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
-from harness import words
+from harness import Folder, words
 
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 
@@ -25,3 +27,27 @@ def call(main, *flags, code=0):
             signal.signal(number, handler)
     assert result == code, stdout.getvalue() + stderr.getvalue()
     return stdout.getvalue(), stderr.getvalue()
+
+
+def run(script, *flags, code=None):
+    """A script's command line. Returns all that it printed."""
+    return "".join(call(script.module.main, *flags, code=code))
+
+
+def train(script, *flags, folder=None):
+    """A small run, which has its `output` too."""
+    return again(script, Folder(folder or tempfile.mkdtemp(dir=".")), script.small(), *flags)
+
+
+def again(script, folder, *flags):
+    """Continues or evaluates a run, with no other flags than these."""
+    folder.output = run(script, *flags, "--run-dir", folder.path)
+    return folder
+
+
+def refusal(script, *flags):
+    """The message, after checking that the exit code is 2 and that no file has changed."""
+    before = Folder(".").contents(), os.listdir()
+    output = run(script, *flags, code=2)
+    assert (Folder(".").contents(), os.listdir()) == before
+    return output

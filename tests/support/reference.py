@@ -53,6 +53,7 @@ def stepped(setup, loss_function, batch):
     args = replace(setup.args, max_grad_norm=0)
     batch = batch | {"weight": batch["valid"] / batch["valid"].sum()}  # only ppo_multigpu.py reads this
     optimizer = torch.optim.SGD(setup.agent.parameters(), 0)
-    charted = setup.module.gradient_step(loss_function, setup.agent, optimizer, batch, args)
+    run = [setup.run] if hasattr(setup.module, "ranks") else []
+    charted = setup.module.gradient_step(loss_function, setup.agent, optimizer, batch, args, *run)
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in setup.agent.parameters()]
     return torch.cat([grad.flatten() for grad in grads]), setup.module.mean_losses([charted])

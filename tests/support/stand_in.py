@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -113,18 +112,15 @@ def built_on_the_host(make):
 
 
 @contextmanager
-def as_the_gpu(module, memory=2**34, lacking=()):
+def as_the_gpu(module, lacking=()):
     """In this block, --cuda puts that script's agent on the stand-in."""
-    properties = SimpleNamespace(total_memory=memory)
-    cuda = dict(is_available=lambda: True, device_count=lambda: 1, get_device_properties=lambda device: properties)
     builders = {name: built_on_the_host(getattr(torch, name)) for name in ("tensor", "as_tensor")}
     COUNTS.clear()
     LACKING.update(lacking)
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     try:
         with (
-            mock.patch.object(module, "take_gpu", lambda index: DEVICE),
-            mock.patch.multiple(torch.cuda, current_device=lambda: 0, **cuda),
+            mock.patch.object(module, "find_device", lambda args: DEVICE if args.cuda else CPU),
             mock.patch.multiple(torch, **builders),
             mock.patch.object(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused"),
             Mode(),
