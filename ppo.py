@@ -1870,7 +1870,7 @@ class Run:
     def timed(self, tag: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.logs.pending[tag].append(time.perf_counter() - start)
+        self.logs.add({tag: time.perf_counter() - start})
 
     def record(self, rollout: Data, metrics: Data) -> None:
         """End an iteration. A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
@@ -1956,6 +1956,8 @@ class Run:
         if self.args.eval_episodes:
             result = self.play(self.agent, self.vector, self.args)
             report(result, self.folder if is_own_test else None)
+        if self.family != "simulator":
+            self.env_cleanup.close()  # some environments allow only one at a time
         for hook in self.make_hooks():
             hook.after_run()
         return result
@@ -2043,7 +2045,7 @@ class Logs:
         self.board = run.cleanup.enter_context(SummaryWriter(run.folder, purge_step=step and step + 1, flush_secs=10))
         self.board.add_text("hyperparameters", f"```\n{json.dumps(plain_flags(run.args), indent=2)}\n```", step)
         self.wandb = start_wandb(run) if run.args.track else None
-        print(f"{plain_flags(run.args)['env_id']} on {type(run.vector).__name__}, preset {run.args.preset}")
+        print(f"{plain_flags(run.args)['env_id']} on {type(run.vector.unwrapped).__name__}, preset {run.args.preset}")
         print(f"  observations  {run.spaces[0]!s:.200}")
         print(f"  actions       {run.spaces[1]!s:.200}{', masked' if run.args.mask_actions else ''}")
         print(f"  network       {run.size:,} parameters, on {run.device}, with {torch.get_num_threads()} thread(s)")

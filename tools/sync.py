@@ -24,7 +24,7 @@ OWN = {
     "ppg.py": """__doc__ Args.__doc__ Args.num_steps Args.learning_rate Args.gamma Args.gae_lambda Args.num_minibatches
         Args.update_epochs Args.norm_adv Args.ent_coef Args.vf_coef Args.max_grad_norm Args.e_policy Args.e_value
         Args.n_iteration Args.e_auxiliary Args.beta_clone Args.num_aux_rollouts Args.n_aux_grad_accum Args.arch
-        Args.init Args.encoder PRESETS check_flags diagnose Agent init_ppg Categorical.snapshot Categorical.kl_from
+        Args.init PRESETS check_flags diagnose Agent init_ppg Categorical.snapshot Categorical.kl_from
         Gaussian.snapshot Gaussian.kl_from Mixed.snapshot Mixed.kl_from Policy make_batch minibatches ppo_loss update
         auxiliary_phase with_old_policy take_trajectories width join to_device aux_loss aux_gradient_step
         backpropagate train parse_args""",

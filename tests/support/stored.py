@@ -27,13 +27,13 @@ def unpacked(name: str) -> Path:
 
 
 def stored(format: int) -> Path:
-    """The runs of a checkpoint format."""
+    """The runs that releases 0.1.0 and 0.2.0 stored, by their checkpoint format."""
     return unpacked(f"format-{format}")
 
 
 def released_script(name: str) -> Path:
-    """A script of release 0.2.0, such as "ppo" or "ppo.py"."""
-    return (stored(2) / "scripts" / name).with_suffix(".py")
+    """A script of release 0.3.0, such as "ppo" or "ppo.py"."""
+    return (unpacked("runs-0.3.0") / "scripts" / name).with_suffix(".py")
 
 
 @functools.cache
