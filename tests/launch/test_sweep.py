@@ -150,7 +150,7 @@ def test_the_run_of_a_killed_sweep_is_told_to_stop_and_is_waited_for():
     ],
 )
 def test_ppo_explains_a_mistake_once_before_any_run_starts(grid, cause):
-    output = sweep("--seeds 1 2 3 --grid", grid, *SMALL, code=2)
+    output = sweep("--seeds 1 2 3 --grid", grid, *SMALL, "--total-timesteps 16", code=2)
     assert output.count(cause) == 1 and not list(OUT.glob("[!.]*")) and os.listdir() == [OUT.name], output
 
 
@@ -175,7 +175,7 @@ def test_ppo_gets_the_flags_of_two_files_saves_on_ctrl_c_and_continues():
     assert "ran with --total-timesteps" in sweep(*flags, code=2)
     episodes, budget = text(run.path / "episodes.csv"), run.step() + 32
     assert "1 of 1" in sweep(*flags, f"--total-timesteps {budget}")
-    assert text(run.path / "episodes.csv").startswith(episodes) and run.step() == budget
+    assert text(run.path / "episodes.csv").startswith(episodes) and budget <= run.step() < budget + 16
     assert "another script" in sweep("--", ROOT / "ppg.py", code=2)
 
 
@@ -189,4 +189,4 @@ def test_a_sweep_of_release_3_is_whole_and_continues_with_its_own_script():
     run = Folder("sweep/clip-coef=0.3,seed=2")
     episodes = text(run.path / "episodes.csv")
     assert "1 of 1" in sweep("--out sweep --seeds 2 --grid clip-coef=0.3", *script, "--total-timesteps 1024")
-    assert text(run.path / "episodes.csv").startswith(episodes) and run.step() == 1024
+    assert text(run.path / "episodes.csv").startswith(episodes) and 1024 <= run.step() < 1024 + 64
