@@ -18,59 +18,57 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import keystr
 
-from onefile_rl.launch.jobs import SCRIPTS
-from onefile_rl.policy.graph import Graph, build, named_parts
+from onefile_rl.errors import UsageError
+from onefile_rl.policy.graph import Graph, named_parts
+from onefile_rl.policy.trained import TrainedPolicy
+from onefile_rl.system import SCRIPTS, write_atomically
 
 STOCK_FOLDER = Path(__file__).resolve().parents[2]  # of the four scripts, in a clone and in site-packages alike
 OPSET = 18  # the oldest that torch's exporter writes
 EPISODES = [(1, 6), (7, 6), (2, 300)]  # of the check: how many side by side, and for how many steps
 GREEDY = "It takes the greedy action, which can score far below the sampled actions of training and evaluation."
-
-
-class ExportError(Exception):
-    """The message names the cause and the remedy."""
+UPGRADE = "give --script a copy that is upgraded as CHANGELOG.md says"
 
 
 def import_script(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"exported_{len(sys.modules)}", path)
     if not (spec and spec.loader and path.is_file()):
-        raise ExportError(f"there is no script {path}: name the one that trained the run with --script")
+        raise UsageError(f"there is no script {path}: name the one that trained the run with --script")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # for the modules that lie beside it
     try:
         spec.loader.exec_module(module)
     except ImportError as error:
         remedy = "install that, or give --script a copy that has it beside it"
-        raise ExportError(f"{path} cannot import what it needs ({error}): {remedy}") from None
+        raise UsageError(f"{path} cannot import what it needs ({error}): {remedy}") from None
     return module
 
 
-def load(run: Path, chosen: Path | None) -> tuple[Any, Any]:
-    """A script that serves the export, and the run's policy. Only an edited copy is executed."""
-    ppo = import_script(STOCK_FOLDER / "ppo.py")
-    try:
-        stored = ppo.read_checkpoint(run)
-    except ppo.UsageError as error:
-        raise ExportError(error) from None
-    if not stored:
-        raise ExportError(f"no checkpoint.pt in {run}: give the folder of a run, or its best/")
-    trainer = run / stored["progress"]["script"]
-    name = re.sub(r"_(format|edit)_\d+$", "", trainer.stem)
-    module = stock = import_script(STOCK_FOLDER / f"{name}.py") if name in SCRIPTS and name != "ppo" else ppo
-    if not chosen and stock.is_foreign(trainer) and b"def load_policy" in trainer.read_bytes():
-        chosen = trainer
-    if chosen:
-        print(f"Executing {chosen}")
-        module = import_script(chosen)
-    if not hasattr(module, "load_policy"):
-        raise ExportError(f"{chosen} has no load_policy: leave out --script, or bring the copy up to date")
-    try:
-        policy = module.load_policy(run)
-    except module.UsageError as error:
-        raise ExportError(error) from None
-    return module if hasattr(module, "extra") else stock, policy  # a copy of version 0.2.0 predates this package
+def load(run: Path, chosen: Path | None) -> TrainedPolicy:
+    stock = {name: STOCK_FOLDER / f"{name}.py" for name in SCRIPTS}
+    if not (stored := import_script(stock["ppo"]).read_checkpoint(run)):
+        raise UsageError(f"no checkpoint.pt in {run}: give the folder of a run, or its best/")
+    path = chosen or choose_script(run / stored["progress"]["script"], stock)
+    if path not in stock.values():
+        print(f"Executing {path}")
+    script = import_script(path)
+    if getattr(script, "FORMAT", 0) < 3:
+        raise UsageError(f"{path} cannot use this package: {UPGRADE}")
+    return script.load_policy(run)
+
+
+def choose_script(trainer: Path, stock: dict[str, Path]) -> Path:
+    """An installed script in place of the run's own copy, if that is the same, or too old to use this package."""
+    for path in stock.values():
+        if trainer.is_file() and trainer.read_bytes() == path.read_bytes():
+            return path
+    if torch.load(trainer.with_name("checkpoint.pt"), "cpu", weights_only=True)["format"] >= 3:
+        return trainer
+    name = re.sub(r"(_format_\d+|_edit_[0-9a-f]+)+$", "", trainer.stem)
+    if name not in stock:
+        raise UsageError(f"{trainer}, which trained the run, cannot use this package: {UPGRADE}")
+    return stock[name]
 
 
 def translations() -> dict[Any, Any]:
@@ -110,7 +108,7 @@ def export(graph: Graph) -> bytes:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ExportError(
+        raise UsageError(
             f"torch cannot export this policy ({cause}): use load_policy, or plainer operations"
         ) from error
     model = program.model_proto
@@ -121,7 +119,7 @@ def export(graph: Graph) -> bytes:
     return model.SerializeToString()
 
 
-def check(model: bytes, graph: Graph, policy: Any) -> None:
+def check(model: bytes, graph: Graph, policy: TrainedPolicy) -> None:
     """Play made-up episodes through both, in batches of several sizes."""
     import onnxruntime
 
@@ -131,7 +129,7 @@ def check(model: bytes, graph: Graph, policy: Any) -> None:
     try:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors have no base of their own
-        raise ExportError(f"onnxruntime cannot run this policy ({error}): use load_policy") from error
+        raise UsageError(f"onnxruntime cannot run this policy ({error}): use load_policy") from error
     for count, length in EPISODES:
         policy.reset()
         state = {"state": graph.sample(count, rng)["state"]} if graph.kept else {}
@@ -142,30 +140,30 @@ def check(model: bytes, graph: Graph, policy: Any) -> None:
                     state["state"][0] = 0
             given = graph.sample(count, rng) | state
             results = dict(zip(graph.outputs, session.run(list(graph.outputs), given), strict=True))
-            action = policy(build(graph.seen, given, "obs"), action_mask=given.get("action_mask"), batched=True)
-            for name, expected in named_parts(graph.script, action, "action").items():
+            action = policy(graph.observation(given), action_mask=given.get("action_mask"), batched=True)
+            for name, expected in named_parts(action, "action").items():
                 if not agree(results[name], expected, graph.outputs[name]):
                     raise mismatch(name, results[name], expected, step)
             if state:
-                entries = graph.entries_of(policy.memory)
+                entries = named_parts(policy.memory, "memory")
                 check_state(graph, results["next_state"], entries, step)
                 # Both go on from the same numbers, or rounding would grow until they part.
                 state["state"] = graph.pack(entries).numpy()
 
 
-def check_state(graph: Graph, state: np.ndarray, entries: list[torch.Tensor], step: int) -> None:
-    for index, actual in graph.unpack(torch.from_numpy(state)).items():
-        expected = entries[index]
+def check_state(graph: Graph, state: np.ndarray, entries: dict[str, torch.Tensor], step: int) -> None:
+    for name, actual in graph.unpack(torch.from_numpy(state)).items():
+        expected = entries[name]
         if expected.is_floating_point():
             is_same = torch.allclose(actual.double(), expected.double(), rtol=1e-3, atol=1e-3, equal_nan=True)
         else:
             is_same = bool((actual == expected).all())
         if not is_same:
-            raise mismatch(f"memory{keystr(graph.paths[index])}", actual, expected, step)
+            raise mismatch(name, actual, expected, step)
 
 
-def mismatch(name: str, actual: Any, expected: Any, step: int) -> ExportError:
-    return ExportError(
+def mismatch(name: str, actual: Any, expected: Any, step: int) -> UsageError:
+    return UsageError(
         f"at step {step}, the file's {name} is {actual.tolist()!s:.200} where load_policy gives "
         f"{expected.tolist()!s:.200}, so nothing is written: does the policy keep or draw anything outside its "
         "`state`, or keep a number in it that float32 cannot hold?"
@@ -190,16 +188,15 @@ def main() -> int:
         parser.error("--out must be a file that ends in .onnx")
     try:
         if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-            raise ExportError(f"{missing[0]} is missing: install the extra, with pip install '.[export]'")
-        script, policy = load(args.run, args.script)
-        graph = Graph(script, policy.agent, policy.args)
+            raise UsageError(f"{missing[0]} is missing: install the extra, with pip install '.[export]'")
+        torch.set_num_threads(1)  # on a busy machine, threads make each small step wait
+        policy = load(args.run, args.script)
+        graph = Graph(policy)
         model = export(graph)
-        with script.caller_undisturbed():
-            torch.set_num_threads(1)  # on a busy machine, threads make each small step wait
-            check(model, graph, policy)
+        check(model, graph, policy)
         args.out.parent.mkdir(parents=True, exist_ok=True)
-        script.write_atomically(args.out, model)
-    except (ExportError, OSError) as error:
+        write_atomically(args.out, model)
+    except (UsageError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     print(f"Wrote {args.out}, which acts as load_policy does.")

@@ -125,7 +125,7 @@ class TrainedPolicy:
         if self.adapter:
             space = self.env_spaces[0]
             adapted = leaves(self.adapter.observation(nest(space, map(tensors.get, leaves(space)))))
-            tensors = {path: adapted[path] for path in observed_parts(self.spaces[0])}
+            tensors = {path: adapted[path] for path in tensors}
         return {key_of(path): x for path, x in tensors.items()}
 
     def decide(self, step: Data, greedy: bool) -> tuple[Any, Data]:

@@ -1,22 +1,23 @@
-"""--compile: each function that a method marks with `compiled` becomes one graph, or else runs as it is.
+"""--compile: each function that a script passes to `run.compiled` becomes one graph, or else runs as it is.
 
 This leans on private parts of torch, which is one reason why it is not in the scripts.
 """
 
 import gc
+import os
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import cpp_builder, exc
+from tqdm import tqdm
 
-from onefile_rl.envs.quick_step import quicken
-from onefile_rl.feature import Feature
-from onefile_rl.script import Agent, Envs, Run, Script
+from onefile_rl.errors import UsageError, warn
 from onefile_rl.training.lstm_operator import register_lstm
 from onefile_rl.training.traced_adam import TracedAdam
 
@@ -34,26 +35,19 @@ BUILDING = {
 }
 
 
-class Compiling(Feature):
-    def check(self, agent: Agent) -> None:
-        from torch._inductor import cpp_builder, exc
-
+@contextmanager
+def compiler(replay_lstm: Callable) -> Iterator[Callable[[Callable], Callable]]:
+    """Gives a function that compiles a function, once for each run."""
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler as error:
         remedy = "install g++, name one in CXX, or use --no-compile"
-        with self.script.refusing(exc.InvalidCxxCompiler, "--compile needs a C++ compiler", remedy):
-            cpp_builder.get_cpp_compiler()
-
-    def wrap_envs(self, envs: Envs) -> Envs:
-        quicken(self.script, envs)
-        return envs
-
-    @contextmanager
-    def attach(self, run: Run) -> Iterator[None]:
-        register_lstm(self.script)
-        compiler = cache(partial(Compiled, self.script, run))
-        with ExitStack() as cleanup:
-            cleanup.callback(self.script.COMPILER.reset, self.script.COMPILER.set(compiler))
-            cleanup.callback(gc.unfreeze)  # see `build`
-            yield
+        raise UsageError(f"--compile needs a C++ compiler ({error}): {remedy}") from error
+    register_lstm(replay_lstm)
+    try:
+        yield cache(Compiled)
+    finally:
+        gc.unfreeze()  # see `build`
 
 
 def call(function: Callable, arguments: list[Any]) -> Any:
@@ -63,12 +57,10 @@ def call(function: Callable, arguments: list[Any]) -> Any:
 class Compiled:
     """A function as one graph, or else as it is. In pieces, it could skip `backward` or `step` and say nothing."""
 
-    def __init__(self, script: Script, run: Run, function: Callable) -> None:
-        self.script = script
-        self.run = run
+    def __init__(self, function: Callable) -> None:
         self.function = function
         self.name = getattr(function, "__name__", function)
-        self.on_gpu = script.device_of(run.checkpoint.agent).type == "cuda"
+        self.on_gpu = False
         self.calls = 0
         self.has_failed = False
         # torch files its graphs under the code and its name, so each function of each run needs its own.
@@ -80,6 +72,9 @@ class Compiled:
 
     def __call__(self, *arguments: Any) -> Any:
         self.calls += 1
+        if self.calls == 1:
+            tensors = [*parameters_among(arguments), *torch.utils._pytree.tree_leaves(arguments)]
+            self.on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in tensors)
         if self.calls > 2 and not self.has_failed:  # so that a mistake shows at once, with a plain traceback
             try:
                 given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
@@ -96,7 +91,8 @@ class Compiled:
 
     def give_up(self, reason: str) -> None:
         self.has_failed = True
-        self.run.warn([f"--compile cannot capture {self.name}, which runs as without the flag: {reason}"])
+        if is_first_rank():
+            warn(f"--compile cannot capture {self.name}, which runs as without the flag: {reason}")
 
     def run_on_cpu(self, arguments: list[Any]) -> Any:
         """torch.compile's own way in takes longer than acting does, so go straight to its guards and its code."""
@@ -111,7 +107,7 @@ class Compiled:
 
     def run_on_gpu(self, arguments: list[Any]) -> Any:
         """A CUDA graph adds only to gradients that stay in place, and any next replay overwrites its results."""
-        parameters = list(self.run.checkpoint.agent.parameters()) if torch.is_grad_enabled() else []
+        parameters = parameters_among(arguments) if torch.is_grad_enabled() else []
         if not any(isinstance(x, TracedAdam) for x in arguments):
             for p in parameters:
                 p.grad = None if p.grad is None else self.place_for_grad(p).copy_(p.grad)
@@ -134,11 +130,20 @@ class Compiled:
     def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
         check_inputs(graph, inputs)
         use_fusable_calls(graph)
-        self.script.say(f"Compiling {self.name}")
+        if is_first_rank():
+            tqdm.write(f"Compiling {self.name}")
         options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
         result = torch._inductor.compile(graph, inputs, options)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
         return result
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def parameters_among(arguments: Iterable[Any]) -> list[Tensor]:
+    return [p for x in arguments if isinstance(x, nn.Module) for p in x.parameters()]
 
 
 def check_inputs(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:

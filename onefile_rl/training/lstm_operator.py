@@ -1,25 +1,24 @@
 """A script's `replay_lstm` as an operator that the compiler calls. Looking into it, it would unroll the loop."""
 
-from types import SimpleNamespace
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onefile_rl.script import Script
 
-
-def register_lstm(script: Script) -> None:
-    """As torch.ops.onefile_rl.lstm(starts, [xs, hidden, cell, and the cell's four weights])."""
+@cache
+def register_lstm(replay_lstm: Callable) -> None:
+    """Wherever torch traces a call of this function, it puts the operator instead."""
+    name = f"lstm_{register_lstm.cache_info().currsize}"  # a process may run several scripts
     tapes: dict[int, Any] = {}  # each LSTM's latest forward pass, with the addresses of its inputs
     usual_keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
     def record(starts: Tensor, inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         with torch._C._ForceDispatchKeyGuard(*usual_keys), torch.enable_grad():  # an operator runs below autograd
             inputs = [x.detach().requires_grad_() for x in inputs]
-            xs, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh = inputs
-            lstm = SimpleNamespace(weight_ih=weight_ih, weight_hh=weight_hh, bias_ih=bias_ih, bias_hh=bias_hh)
-            return script.replay_lstm(lstm, xs, starts, hidden, cell), inputs
+            return replay_lstm(starts, *inputs), inputs
 
     def outputs(starts: Tensor, inputs: list[Tensor]) -> Tensor:
         recorded = record(starts, inputs)
@@ -41,8 +40,10 @@ def register_lstm(script: Script) -> None:
         starts, *inputs = ctx.saved_tensors
         return None, backward(grad, starts, inputs)
 
-    forward = torch.library.custom_op("onefile_rl::lstm", outputs, mutates_args=())
-    backward = torch.library.custom_op("onefile_rl::lstm_gradients", gradients, mutates_args=())
+    forward = torch.library.custom_op(f"onefile_rl::{name}", outputs, mutates_args=())
+    backward = torch.library.custom_op(f"onefile_rl::{name}_gradients", gradients, mutates_args=())
     forward.register_fake(lambda starts, inputs: inputs[1].new_empty(*starts.shape, inputs[1].shape[-1]))
     backward.register_fake(lambda grad, starts, inputs: [x.new_empty(x.shape) for x in inputs])
     forward.register_autograd(differentiate, setup_context=keep)
+    substitute = torch.compiler.substitute_in_graph(replay_lstm, skip_signature_check=True)
+    substitute(lambda starts, *inputs: getattr(torch.ops.onefile_rl, name)(starts, list(inputs)))
