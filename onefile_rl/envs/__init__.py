@@ -1,1 +1,1 @@
-"""Environments beyond the ordinary: masks, batched simulators, workers and rare spaces."""
+"""Vector environments that a script does not make alone: workers, simulators and games. They know no script."""

@@ -1,67 +1,71 @@
 """What both kinds of PettingZoo game share, as a vector environment that resets on the next step."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import CloudpickleWrapper, batch_space, concatenate, create_empty_array, iterate
 
-from onefile_rl.envs.crew import Crew
-from onefile_rl.envs.info import batched_info, kept_info
-from onefile_rl.script import Args, Data, Script
+from onefile_rl.envs.info import as_number, batch_infos, named_numbers
+from onefile_rl.envs.workers import WorkerPool
+from onefile_rl.errors import EnvError, UsageError
+from onefile_rl.protocols import Args, Data
 
 Result = tuple[Any, float, bool, bool, Data]  # one row's observation, reward, terminated, truncated and info
 
 
-class Host:
-    """Holds one game, in whichever process steps it. What a subclass's methods return must be fit to pickle."""
+class Game:
+    """One game, in whichever process steps it. What a subclass's methods return must be fit to pickle."""
 
-    def __init__(self, script: Script, args: Args, index: int) -> None:
-        kwargs = {name: x for name, x in args.env_kwargs.items() if name != "max_episode_steps"}
-        self.game = script.find_maker(args.env_id)(**kwargs)
-        self.info_keys = ["is_success", "success", "lives", *script.INFO_KEYS, *args.log_info]
+    def __init__(self, make_game: Callable[[], Any], logged: tuple[str, ...], index: int) -> None:
+        self.game = make_game()
+        self.logged = logged
 
-    def kept(self, info: Data) -> Data:
-        return kept_info(info, self.info_keys)
+    def kept(self, info: Mapping) -> Data:
+        """Of one agent's `info`: its numbers, the nested ones that --log-info names, and any action mask."""
+        numbers = {key: as_number(x) for key, x in info.items() if key != "action_mask"}
+        kept: Data = numbers | named_numbers(info, self.logged)
+        return kept | {"action_mask": info["action_mask"]} if "action_mask" in info else kept
+
+    def render(self) -> Any:
+        return self.game.render()
 
     def close(self) -> None:
         self.game.close()
 
 
 class Games(VectorEnv):
-    """A subclass calls `set_rows`, and gives `begin` and `play` for lists of rows."""
+    """It reads the spaces from an example, and makes its games in `start`. A subclass gives `begin` and `play`."""
 
-    def __init__(self, script: Script, args: Args, host: type[Host], seeds: list[int], cleanup: ExitStack) -> None:
-        self.script = script
+    make_one: Callable[..., Game]
+
+    def __init__(self, args: Args, example: Any) -> None:
         self.args = args
+        self.agents = list(example.possible_agents)
         self.time_limit = args.env_kwargs.get("max_episode_steps")
-        self.num_games = len(seeds)
-        self.crew = Crew(script, args, host, seeds, cleanup)
-        self.first_game = self.crew.own.members[0].game
-        self.agents = list(self.first_game.possible_agents)
-        fps = getattr(self.first_game, "metadata", {}).get("render_fps", 15)
+        self.single_observation_space = self.common_space(example.observation_space, "pad_observations_v0")
+        self.single_action_space = self.common_space(example.action_space, "pad_action_space_v0")
+        fps = getattr(example, "metadata", {}).get("render_fps", 15)
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_fps": fps}
 
-    def common_space(self, kind: str) -> Space:
-        """The "observation" or "action" space, which all agents must share."""
-        first, *others = (getattr(self.first_game, f"{kind}_space")(agent) for agent in self.agents)
+    def common_space(self, space_of: Callable[[Any], Space], padding: str) -> Space:
+        first, *others = map(space_of, self.agents)
         for other in others:
             if other != first:
-                problem = f"the agents of {self.args.env_id} share a policy, but have the {kind} spaces"
-                padding = {"observation": "pad_observations_v0", "action": "pad_action_space_v0"}[kind]
-                remedy = f"give a function that wraps the game in SuperSuit's {padding}"
-                raise self.script.UsageError(f"{problem} {first!s:.200} and {other!s:.200}: {remedy}")
+                problem = f"the agents of {self.args.env_id} share a policy, but have {first!s:.200} and {other!s:.200}"
+                raise UsageError(f"{problem}: give a function that wraps the game in SuperSuit's {padding}")
         return first
 
-    def set_rows(self, count: int, observation_space: Space) -> None:
-        self.num_envs = count
-        self.single_observation_space = observation_space
-        self.single_action_space = self.common_space("action")
-        self.observation_space = batch_space(observation_space, count)
-        self.action_space = batch_space(self.single_action_space, count)
-        self.parts = self.script.observed_parts(observation_space, self.args)
+    def start(self, make_game: Callable[[], Any], seeds: list[int]) -> None:
+        self.num_games = len(seeds)
+        self.num_envs = len(seeds) * self.metadata.get("num_agents", 1)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        make = partial(self.make_one, CloudpickleWrapper(make_game), self.args.log_info)
+        self.pool = WorkerPool(self.args, seeds, make)
 
     def begin(self, seeds: Sequence[int | None]) -> list[Result]:
         raise NotImplementedError
@@ -70,24 +74,31 @@ class Games(VectorEnv):
         raise NotImplementedError
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        obs, *_, info = self.batched(self.begin(seed or [None] * self.num_games))
-        return obs, info
+        obs, _, terminated, truncated, info = self.batch(self.begin(seed or [None] * self.num_games))
+        return obs, info | {"is_absent": terminated | truncated}
 
     def step(self, actions: Any) -> Any:
-        return self.batched(self.play(list(iterate(self.action_space, actions))))
+        return self.batch(self.play(list(iterate(self.action_space, actions))))
 
     def render(self) -> Any:
-        return [self.first_game.render()]
+        return list(self.pool.call("render", {0: ()}).values())
 
-    def batched(self, results: list[Result]) -> tuple:
+    def close_extras(self, **kwargs: Any) -> None:
+        self.pool.close()
+
+    def batch(self, results: list[Result]) -> tuple:
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        outcome = self.script.as_outcome(self.args, len(results), rewards, terminated, truncated)
-        return self.stacked(observations), *outcome, batched_info(dict(enumerate(infos)), len(infos))
+        info = batch_infos(dict(enumerate(infos)), len(infos))
+        for name in info.keys() - {"action_mask", "is_success", "success", "lives"}:  # a rollout may keep the others
+            info[f"_{name}"] = ~np.isnan(info[name])  # so they are as in Gymnasium: 0 where this flag is off
+            info[name][~info[f"_{name}"]] = 0
+        outcome = np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
+        return self.stack(observations), *outcome, info
 
-    def stacked(self, observations: Sequence[Any]) -> Any:
-        for part in self.parts:
-            for obs in observations:
-                part.find(obs)  # Gymnasium would fail obscurely on a misfit, or broadcast it
+    def stack(self, observations: Sequence[Any]) -> Any:
         space = self.single_observation_space
         empty: Any = create_empty_array(space, len(observations))
-        return concatenate(space, observations, empty)
+        try:
+            return concatenate(space, observations, empty)
+        except (TypeError, ValueError, LookupError) as error:
+            raise EnvError(f"an observation does not fit {space!s:.200} ({error})") from error

@@ -1,109 +1,85 @@
-"""--mask-actions: finds the environment's mask at each step, and gives it to the agent as `legal`."""
+"""Joins action masks that come in several parts."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+import torch
+from gymnasium import spaces
 from torch import Tensor
 
-from onefile_rl.envs.mask_layout import MaskLayout
-from onefile_rl.envs.tensor_spaces import CPU
-from onefile_rl.feature import EnvsWrapper, Feature
-from onefile_rl.script import Args, Data, Envs, Script
+from onefile_rl.errors import EnvError
+from onefile_rl.trees import leaves, option_counts
 
 
-class Masking(Feature):
-    def wrap_env(self, env: gym.Env) -> gym.Env:
-        return MaskInInfo(env, self.script, self.args)
+def join_masks(mask: Any, action_space: spaces.Space, count: int) -> Any:
+    """The masks of `count` environments as [count, options], with the options of all choices in the space's order.
 
-    def wrap_envs(self, envs: Envs) -> Envs:
-        return MaskedEnvs(envs, self.script)
-
-
-def find_mask(script: Script, args: Args, env: Any, obs: Any, info: Mapping) -> Any:
-    """Of one environment or a batch: from the observation, or else from `info`, or else from `action_masks()`."""
-    for place in obs, info:
-        if isinstance(place, Mapping) and place.get("action_mask") is not None:
-            return place["action_mask"]
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) and not hasattr(env, "action_masks"):
-        env = env.env
-    if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
-        if all(env.call("has_wrapper_attr", "action_masks")):
-            return np.fromiter(script.call_env(env.call, "action_masks"), object)
-    elif callable(getattr(env, "action_masks", None)) and (mask := script.call_env(env.action_masks)) is not None:
-        return mask
-    places = 'the observation\'s "action_mask", info["action_mask"] or action_masks()'
-    raise script.EnvError(f"--mask-actions is on, but {args.env_id} gave no mask in {places}")
+    They come either row by row, in a list or as Gymnasium batches `info`, or as parts that each hold all rows.
+    """
+    counts = all_option_counts(action_space)
+    try:
+        rows = split_rows(mask, count)
+        if rows is None:
+            return join(mask, action_space, counts, (count,))
+        no_mask = np.zeros(sum(counts), bool)
+        return np.stack([no_mask if row is None else join(row, action_space, counts, ()) for row in rows])
+    except (TypeError, ValueError) as error:
+        needs = f"{action_space!s:.200} needs {sum(counts)} entries, true for each legal option"
+        raise EnvError(f"an action mask does not fit ({error}): {needs}") from None
 
 
-class MaskInInfo(gym.Wrapper):
-    """Wherever one environment's mask is, it goes on in `info`, in the one form that Gymnasium can batch."""
-
-    def __init__(self, env: gym.Env, script: Script, args: Args) -> None:
-        super().__init__(env)
-        self.script = script
-        self.args = args
-        self.layout = MaskLayout(script, script.Actions(env.action_space, args), args.env_id)
-
-    def reset(self, **options: Any) -> Any:
-        obs, info = self.env.reset(**options)
-        return obs, info | {"action_mask": self.joined_mask(obs)}
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        mask = np.ones(self.layout.size, np.float32) if terminated or truncated else self.joined_mask(obs)
-        return obs, reward, terminated, truncated, info | {"action_mask": mask}
-
-    def joined_mask(self, obs: Any) -> np.ndarray:
-        mask = find_mask(self.script, self.args, self.env, obs, self.get_wrapper_attr("whole_info"))
-        is_joined = type(mask) is np.ndarray and mask.shape == (self.layout.size,) and mask.dtype.kind in "biuf"
-        if not is_joined:  # this is slow, so the usual form waits for the batch's one call
-            mask = self.layout.join(mask)[self.layout.exists].numpy()
-        return mask.astype(np.float32)
+def all_option_counts(space: spaces.Space) -> list[int]:
+    return [count for part in leaves(space).values() for count in option_counts(part)]
 
 
-class MaskedEnvs(EnvsWrapper):
-    """With a simulator on tensors, to look for an empty mask would be to wait, so that is left to `take_episodes`."""
+def split_rows(mask: Any, count: int) -> Any:
+    """Each environment's own mask, or None if the batch does not come row by row."""
+    if isinstance(mask, Mapping) and any(f"_{key}" in mask for key in mask):
+        return [flagged_row(mask, row) for row in range(count)]
+    if isinstance(mask, list):
+        return mask if len(mask) == count and getattr(mask[0], "ndim", 1) == 1 else None
+    return mask if getattr(mask, "dtype", None) == np.object_ else None
 
-    def __init__(self, envs: Envs, script: Script) -> None:
-        super().__init__(envs)
-        self.script = script
-        may_wait = not getattr(envs, "has_tensors", False)
-        self.layout = MaskLayout(script, envs.actions, envs.args.env_id, getattr(envs, "env_device", CPU), may_wait)
-        self.is_stuck: Any = False
-        self.read_mask()
-        self.check()
 
-    def observe(self) -> Data:
-        return self.envs.observe() | {"legal": self.legal}
+def flagged_row(mask: Any, row: int) -> Any:
+    """Of a dictionary in Gymnasium's `info`, where `_key` says which rows gave `key`."""
+    if not isinstance(mask, Mapping):
+        return mask[row]
+    return {key: flagged_row(x, row) for key, x in mask.items() if f"_{key}" in mask and mask[f"_{key}"][row]} or None
 
-    def step(self, action: Tensor) -> Data:
-        try:
-            outcome = self.envs.step(action)
-        except Exception:
-            self.check()  # the likelier cause, if there was no legal action to send
-            raise
-        self.read_mask()
-        return outcome
 
-    def take_episodes(self) -> np.ndarray:
-        self.check()
-        return self.envs.take_episodes()
+def join(mask: Any, space: spaces.Space, counts: list[int], batch: tuple[int, ...]) -> Any:
+    """As [*batch, options]. It reads no tensor's values, so a GPU need not be waited for."""
+    arrays = [x if isinstance(x, Tensor) else np.asarray(x, float) for x in pieces(mask, space, batch)]
+    for x in arrays:
+        if x.shape[: len(batch)] != batch:
+            raise ValueError(f"it has the shape {tuple(x.shape)} for {batch[0]} environments")
+    sizes = [math.prod(x.shape[len(batch) :]) for x in arrays]
+    if sum(sizes) != sum(counts) or not {*itertools.accumulate(sizes)} <= {0, *itertools.accumulate(counts)}:
+        raise ValueError(f"it has the size {' + '.join(map(str, sizes))}")
+    legal = [x.reshape(*batch, size) > 0 for x, size in zip(arrays, sizes, strict=True)]
+    if devices := [x.device for x in legal if isinstance(x, Tensor)]:
+        return torch.cat([torch.as_tensor(x, device=devices[0]) for x in legal], -1)
+    return np.concatenate(legal, -1)
 
-    def read_mask(self) -> None:
-        envs = self.envs
-        mask = find_mask(self.script, envs.args, envs.vector, envs.raw_obs, envs.info)
-        legal, is_empty = self.layout.legal(mask, envs.num_envs)
-        self.legal = legal.to(envs.device, non_blocking=True)
-        if isinstance(envs.has_ended, np.ndarray):
-            self.is_stuck = is_empty.numpy() & ~envs.has_ended
-        else:
-            self.is_stuck = (is_empty & ~envs.has_ended) | self.is_stuck
-        if self.layout.may_wait:
-            self.check()
 
-    def check(self) -> None:
-        if self.is_stuck.any():
-            problem = "an action mask with no legal action, in an episode that has not ended"
-            raise self.script.EnvError(f"{self.envs.args.env_id} gave {problem}")
+def pieces(mask: Any, space: Any, batch: tuple[int, ...]) -> list[Any]:
+    """A mask's arrays, in the order of the action space. `space` is None where it is unknown what a piece is for."""
+    if isinstance(space, spaces.Box) or (mask is None and space is None):
+        return []
+    if mask is None:  # as in Gymnasium, that allows all of a part
+        return [np.ones((*batch, sum(all_option_counts(space))))]
+    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+        if unknown := mask.keys() - space.keys():
+            raise ValueError(f"it has the key {unknown.pop()!r}")
+        return [piece for key, part in space.items() for piece in pieces(mask.get(key), part, batch)]
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        parts = list(space) if isinstance(space, spaces.Tuple) else []
+        if len(parts) != len(mask):  # it may leave out the Boxes
+            parts = [part for part in parts if not isinstance(part, spaces.Box)]
+        pairs = itertools.zip_longest(mask, parts if len(parts) == len(mask) else [])
+        return [piece for each, part in pairs for piece in pieces(each, part, batch)]
+    return [mask]

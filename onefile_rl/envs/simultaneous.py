@@ -2,41 +2,72 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from torch import Tensor
 
-from onefile_rl.envs.games import Games, Host, Result
-from onefile_rl.feature import EnvsWrapper
-from onefile_rl.script import Args, Data, Envs, Script
-
-
-def adds_state(args: Args, own: spaces.Space) -> bool:
-    """Whether the critic asks for the game's state(), and not for a part of an agent's own observation."""
-    return "state" in args.critic_obs and not (isinstance(own, spaces.Dict) and "state" in own.spaces)
+from onefile_rl.envs.games import Game, Games, Result
+from onefile_rl.envs.info import as_number
+from onefile_rl.errors import UsageError
+from onefile_rl.protocols import Args
 
 
-class Arena(Host):
+class SimultaneousGames(Games):
+    """An agent observes its own index as "agent" too and, for --critic-obs state, the game's `state()`."""
+
+    def __init__(self, args: Args, example: Any) -> None:
+        super().__init__(args, example)
+        own = self.single_observation_space
+        parts = dict(own.spaces) if isinstance(own, spaces.Dict) else {"observation": own}
+        if "agent" in parts:
+            raise UsageError(f'the key "agent" tells the policy who it is: rename that of {args.env_id}')
+        parts["agent"] = spaces.Discrete(len(self.agents))
+        adds_state = "state" in args.critic_obs and "state" not in parts
+        if adds_state:
+            parts["state"] = self.state_space(example)
+        self.single_observation_space = spaces.Dict(list(parts.items()))
+        self.metadata["num_agents"] = len(self.agents)
+        self.make_one = partial(SimultaneousGame, adds_state=adds_state, time_limit=self.time_limit)
+
+    def state_space(self, game: Any) -> spaces.Space:
+        game.reset(seed=0)
+        try:
+            shape = np.shape(game.state())
+        except (NotImplementedError, AttributeError) as error:
+            problem = f"--critic-obs state needs the state() of {self.args.env_id}"
+            raise UsageError(f"{problem}: give it one, or leave the flag out") from error
+        return getattr(game, "state_space", None) or spaces.Box(-np.inf, np.inf, shape)
+
+    def begin(self, seeds: Sequence[int | None]) -> list[Result]:
+        return self.call_all("begin", seeds)
+
+    def play(self, actions: list[Any]) -> list[Result]:
+        size = len(self.agents)
+        return self.call_all("play", [actions[first : first + size] for first in range(0, len(actions), size)])
+
+    def call_all(self, method: str, arguments: Sequence[Any]) -> list[Result]:
+        by_game = self.pool.call(method, {index: (x,) for index, x in enumerate(arguments)})
+        return [row for index in range(self.num_games) for row in by_game[index]]
+
+
+class SimultaneousGame(Game):
     """An agent that is out of its game says `terminated` at every step, so that none of those steps is valid."""
 
-    def __init__(self, script: Script, args: Args, index: int) -> None:
-        super().__init__(script, args, index)
+    def __init__(self, *arguments: Any, adds_state: bool, time_limit: int | None) -> None:
+        super().__init__(*arguments)
+        self.adds_state = adds_state
+        self.time_limit = time_limit
         self.agents = list(self.game.possible_agents)
         own = copy.deepcopy(self.game.observation_space(self.agents[0]))
-        self.is_dict = isinstance(own, spaces.Dict)
-        self.adds_state = adds_state(args, own)
-        self.time_limit = args.env_kwargs.get("max_episode_steps")
         own.seed(0)
         self.placeholder = own.sample()  # shown by an agent that is out
-        self.playing: set = set()
-        self.length = 0
+        self.is_dict = isinstance(own, spaces.Dict)
 
     def begin(self, seed: int | None = None) -> list[Result]:
         obs, infos = self.game.reset(seed=seed)
-        self.playing = set()
+        self.playing: set = set()
         self.length = 0
         return self.rows(obs, {}, {}, {}, infos)
 
@@ -64,62 +95,6 @@ class Arena(Host):
                 self.playing.add(agent)
             own = obs.get(agent, self.placeholder)
             seen = (dict(own) if self.is_dict else {"observation": own}) | {"agent": number} | shared
-            reward = rewards.get(agent, 0.0) if agent in was_playing else 0.0
+            reward = as_number(rewards.get(agent, 0.0)) if agent in was_playing else 0.0
             results.append((seen, reward, terminated, truncated and not terminated, self.kept(infos.get(agent, {}))))
         return results
-
-
-class SimultaneousGames(Games):
-    def __init__(self, script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> None:
-        super().__init__(script, args, Arena, seeds, cleanup)
-        own = self.common_space("observation")
-        parts = dict(own.spaces) if isinstance(own, spaces.Dict) else {"observation": own}
-        if "agent" in parts:
-            raise script.UsageError(f'the key "agent" tells the policy who it is: rename that of {args.env_id}')
-        parts["agent"] = spaces.Discrete(len(self.agents))
-        if adds_state(args, own):
-            parts["state"] = self.state_space()
-        self.set_rows(len(seeds) * len(self.agents), spaces.Dict(list(parts.items())))
-        self.results: list[Result] = []  # the latest
-
-    def state_space(self) -> spaces.Space:
-        game = self.first_game
-        problem = f"--critic-obs state needs the state() of {self.args.env_id}"
-        with self.script.refusing((NotImplementedError, AttributeError), problem, "give it one, or leave the flag out"):
-            game.reset(seed=0)
-            state = np.asarray(game.state())
-        return getattr(game, "state_space", None) or spaces.Box(-np.inf, np.inf, state.shape)
-
-    def begin(self, seeds: Sequence[int | None]) -> list[Result]:
-        return self.joined(self.crew.each(Arena.begin, {index: (seed,) for index, seed in enumerate(seeds)}))
-
-    def play(self, actions: list[Any]) -> list[Result]:
-        size = len(self.agents)
-        by_game = {index: (actions[index * size : (index + 1) * size],) for index in range(self.num_games)}
-        return self.joined(self.crew.each(Arena.play, by_game))
-
-    def joined(self, by_game: dict[int, list[Result]]) -> list[Result]:
-        self.results = [row for index in range(self.num_games) for row in by_game[index]]
-        return self.results
-
-    def are_out(self) -> np.ndarray:
-        return np.array([terminated or truncated for _, _, terminated, truncated, _ in self.results])
-
-
-class AgentEpisodes(EnvsWrapper):
-    """Leaves out of the records the ends that an agent repeats while it is out."""
-
-    def __init__(self, envs: Envs) -> None:
-        super().__init__(envs)
-        envs.has_ended = envs.vector.unwrapped.are_out()
-        self.were_playing: list[np.ndarray] = []
-
-    def step(self, action: Tensor) -> Data:
-        self.were_playing.append(~self.envs.has_ended)
-        return self.envs.step(action)
-
-    def take_episodes(self) -> np.ndarray:
-        episodes = self.envs.take_episodes()
-        were_playing = np.array(self.were_playing).reshape(-1, self.envs.num_envs)
-        self.were_playing.clear()
-        return episodes[were_playing[episodes["step"], episodes["env"]]]

@@ -1,150 +1,190 @@
-"""--num-workers and --vectorization async: single environments, stepped by several processes through shared memory."""
+"""Worker processes that each hold some of the environments or games, and call their methods at the same time."""
 
+import atexit
 import ctypes
-import math
-import operator
-from contextlib import ExitStack
-from functools import partial, reduce
-from multiprocessing.sharedctypes import RawArray
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+import torch
 
-from onefile_rl.envs.crew import Crew
-from onefile_rl.envs.info import batched_info
-from onefile_rl.script import Args, Data, Script
+from onefile_rl.envs.channel import Channel, make_channel
+from onefile_rl.errors import EnvError, warn
+from onefile_rl.protocols import Args
+from onefile_rl.system import count_cores
 
+START_METHOD = "fork" if sys.platform == "linux" else None
+PR_SET_PDEATHSIG = 1
+STOP = "stop"
 
-def open_vector(script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> VectorEnv:
-    vector = WorkerEnvs(script, args, seeds, cleanup)
-    script.call_env(vector.reset, seed=seeds)
-    return vector
-
-
-class SharedArray:
-    """Its memory has no name, and so goes with the last process that holds it, however that ends."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        self.shape = shape
-        self.dtype = np.dtype(dtype)
-        self.memory: Any = RawArray(ctypes.c_byte, math.prod(shape) * self.dtype.itemsize)
-
-    def view(self) -> np.ndarray:
-        return np.frombuffer(self.memory, self.dtype).reshape(self.shape)
+MakeEnv = Callable[[int], Any]  # from its index
+Job = tuple[str, dict[int, tuple]] | None  # a method, and its arguments by index; None calls every `step`
 
 
-class Table:
-    """The shared arrays, with a row for each environment. The parts of a space are kept under their paths."""
+class WorkerPool:
+    """An environment for each seed, spread over --num-workers processes, of which this is the first.
 
-    def __init__(self, script: Script, args: Args, observation_space: Space, action_space: Space, rows: int) -> None:
-        def for_space(space: Any) -> SharedArray:
-            return SharedArray((rows, *space.shape), space.dtype)
+    With --vectorization async, each has a process to itself and this one holds none.
+    """
 
-        self.spaces = observation_space, action_space
-        self.obs = {part.path: for_space(part.space) for part in script.observed_parts(observation_space, args)}
-        self.action = {path: for_space(part) for path, part in script.leaves(action_space).items()}
-        self.outcome = [SharedArray((rows,), dtype) for dtype in (float, bool, bool)]
-
-    def views(self) -> tuple[dict[tuple, np.ndarray], dict[tuple, np.ndarray], list[np.ndarray]]:
-        """Of the observations, the actions, and the reward, `terminated` and `truncated`."""
-        obs = {path: x.view() for path, x in self.obs.items()}
-        action = {path: x.view() for path, x in self.action.items()}
-        return obs, action, [x.view() for x in self.outcome]
-
-
-class Row:
-    """One environment, which reads and writes its row of the table. Its methods return its `info`, or None."""
-
-    def __init__(self, table: Table, script: Script, args: Args, index: int) -> None:
-        self.nest = script.nest
-        self.index = index
-        self.obs, self.action, (self.reward, self.terminated, self.truncated) = table.views()
-        self.action_space = table.spaces[1]
-        self.has_ended = False
-        self.env = script.make_env(args)
-        if (self.env.observation_space, self.env.action_space) != table.spaces:
-            script.close_env(self.env)
-            raise script.EnvError(f"the environments of {args.env_id} differ in their spaces")
-
-    def reset(self, seed: int | None = None, options: Any = None) -> Data | None:
-        obs, info = self.env.reset(seed=seed, options=options)
-        return self.write(obs, 0.0, False, False, info)
-
-    def step(self) -> Data | None:
-        if self.has_ended:
-            return self.reset()
-        if () in self.action:  # the space is not nested
-            action = self.action[()][self.index].copy()  # an environment may keep its action
+    def __init__(self, args: Args, seeds: list[int], make_env: MakeEnv) -> None:
+        if args.vectorization == "async":
+            own, *others = [], *([index] for index in range(len(seeds)))
         else:
-            action = self.nest(self.action_space, (x[self.index].copy() for x in self.action.values()))
-        return self.write(*self.env.step(action))
+            shares = np.array_split(range(len(seeds)), min(args.num_workers, len(seeds)))
+            own, *others = (share.tolist() for share in shares)
+        self.spare_cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - len(others)
+        self.may_warn = bool(own and others)
+        self.workers = []
+        with ExitStack() as cleanup:
+            for indices in others:  # first, so that none inherits an open environment
+                worker = Worker(make_env, indices, seeds[indices[0]], spins=self.spare_cores > 0)
+                self.workers.append(cleanup.enter_context(closing(worker)))
+            for worker in self.workers:
+                cleanup.callback(worker.start_closing)  # so that they all close at once
+            self.envs = {index: cleanup.enter_context(closing(make_env(index))) for index in own}
+            for worker in self.workers:
+                worker.finish()
+            self.cleanup = cleanup.pop_all()
+        atexit.register(self.close)  # or Python would wait for the workers for ever
 
-    def write(self, obs: Any, reward: Any, terminated: bool, truncated: bool, info: Data) -> Data | None:
-        for path, array in self.obs.items():
-            array[self.index] = reduce(operator.getitem, path, obs)
-        self.reward[self.index] = reward
-        self.terminated[self.index] = terminated
-        self.truncated[self.index] = truncated
-        self.has_ended = terminated or truncated
-        return info or None
+    def call(self, method: str, arguments: dict[int, tuple]) -> dict[int, Any]:
+        """Call a method of the environments whose indices are given. Returns its results, apart from None."""
 
-    def call(self, name: str, arguments: tuple, options: Data) -> Any:
-        found = self.env.get_wrapper_attr(name)
-        return found(*arguments, **options) if callable(found) else found
+        def only(indices: Any) -> dict[int, tuple]:
+            return {index: arguments[index] for index in indices if index in arguments}
 
-    def set_attr(self, name: str, value: Any) -> None:
-        self.env.set_wrapper_attr(name, value)
+        called = [worker for worker in self.workers if only(worker.indices)]
+        for worker in called:
+            worker.start((method, only(worker.indices)))
+        return self.finish((method, only(self.envs)), called)
+
+    def step(self) -> dict[int, Any]:
+        """Call every `step`. That sends no data, and gets none back if all return None."""
+        for worker in self.workers:
+            worker.start(None)
+        return self.finish(None, self.workers)
+
+    def finish(self, own_job: Job, called: list["Worker"]) -> dict[int, Any]:
+        if self.may_warn and torch.get_num_threads() > max(1, self.spare_cores):  # a run sets that after it opens this
+            warn_of_idle_threads()
+        results = do(own_job, self.envs)
+        for worker in called:
+            results |= worker.finish()
+        return results
 
     def close(self) -> None:
-        self.env.close()
+        atexit.unregister(self.close)
+        self.cleanup.close()
 
 
-class WorkerEnvs(VectorEnv):
-    """It gives what Gymnasium's SyncVectorEnv would, in arrays that the next step refills. Text parts are None."""
+@cache
+def warn_of_idle_threads() -> None:
+    """After acting, OpenMP's threads wait awake on the workers' cores. How long is fixed once torch is imported."""
+    is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
+    if sys.platform == "linux" and not is_chosen and not torch.cuda.is_initialized():
+        warn("torch's idle threads slow the workers down: start the command with GOMP_SPINCOUNT=10000")
 
-    def __init__(self, script: Script, args: Args, seeds: list[int], cleanup: ExitStack) -> None:
-        with script.call_env(script.make_env, args) as env:  # the workers need their memory before they start
-            self.single_observation_space = env.observation_space
-            self.single_action_space = env.action_space
-            self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
-            self.render_mode = env.render_mode
-        self.num_envs = len(seeds)
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-        table = Table(script, args, self.single_observation_space, self.single_action_space, self.num_envs)
-        obs, self.action, self.outcome = table.views()
-        self.obs = script.nest(
-            self.single_observation_space, map(obs.get, script.leaves(self.single_observation_space))
-        )
-        self.crew = Crew(script, args, partial(Row, table), seeds, cleanup)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or [None] * self.num_envs
-        infos = self.crew.each(Row.reset, {index: (each, options) for index, each in enumerate(seeds)})
-        return self.obs, batched_info(infos, self.num_envs)
+def do(job: Job, envs: dict[int, Any]) -> dict[int, Any]:
+    if job is None:
+        results = {index: env.step() for index, env in envs.items()}
+    else:
+        method, arguments = job
+        results = {index: getattr(envs[index], method)(*values) for index, values in arguments.items()}
+    return {index: result for index, result in results.items() if result is not None}
 
-    def step(self, actions: Any) -> Any:
-        for path, array in self.action.items():
-            array[:] = reduce(operator.getitem, path, actions)
-        infos = self.crew.step()
-        return self.obs, *self.outcome, batched_info(infos, self.num_envs)
 
-    def call(self, name: str, *arguments: Any, **options: Any) -> tuple:
-        results = self.crew.each(Row.call, dict.fromkeys(range(self.num_envs), (name, arguments, options)))
-        return tuple(map(results.get, range(self.num_envs)))
+class Worker:
+    """Another process, as this one sees it."""
 
-    def get_attr(self, name: str) -> tuple:
-        return self.call(name)
+    def __init__(self, make_env: MakeEnv, indices: list[int], seed: int, spins: bool) -> None:
+        self.indices = indices
+        context: Any = multiprocessing.get_context(START_METHOD)
+        self.channel, far_end = make_channel(context, spins)
+        self.process = context.Process(target=serve, args=(make_env, indices, seed, far_end))
+        self.process.start()
+        far_end.pipe.close()
+        self.is_busy = True  # with making its environments
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """A list or a tuple has a value for each environment."""
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"set_attr got {len(values)} values of {name} for {self.num_envs} environments")
-        self.crew.each(Row.set_attr, {index: (name, value) for index, value in enumerate(values)})
+    def start(self, job: Job) -> None:
+        if self.is_busy:  # an error elsewhere was caught, so this reply was never read
+            with suppress(Exception):
+                self.finish()
+        with suppress(OSError):  # `finish` says why it has gone
+            self.channel.send(job)
+        self.is_busy = True
 
-    def render(self) -> Any:
-        return self.call("render")
+    def finish(self) -> dict[int, Any]:
+        try:
+            reply = self.channel.receive(self.process.is_alive)
+        except (EOFError, OSError):
+            self.process.join(5)
+            code = self.process.exitcode or 0
+            cause = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            raise EnvError(f"an environment's worker process {cause}") from None
+        self.is_busy = False
+        if isinstance(reply, Exception):
+            raise reply
+        return reply or {}
+
+    def start_closing(self) -> None:
+        with suppress(OSError):
+            self.channel.send(STOP)
+
+    def close(self) -> None:
+        self.process.join(2 if self.is_busy else None)  # a busy one may be hanging
+        self.process.kill()
+        self.process.join()
+        self.channel.pipe.close()
+
+
+def serve(make_env: MakeEnv, indices: list[int], seed: int, channel: Channel) -> None:
+    """A worker's whole life."""
+    parent: Any = multiprocessing.parent_process()
+    follow_parent(parent.pid)
+    torch.set_num_threads(1)  # the parent's thread pool would deadlock here
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
+        try:
+            envs = {index: cleanup.enter_context(closing(make_env(index))) for index in indices}
+        except Exception as error:
+            return channel.send(sendable(error))
+        channel.send(None)
+        while (job := channel.receive(parent.is_alive)) != STOP:
+            try:
+                channel.send(do(job, envs) or None)
+            except Exception as error:
+                channel.send(sendable(error))
+
+
+def sendable(error: Exception) -> Exception:
+    """A copy that survives pickling, with its traceback as a note."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    copy.add_note("In a worker:\n" + "".join(traceback.format_exception(error)))
+    return copy
+
+
+def follow_parent(parent: int) -> None:
+    """Outlive the signals that the parent answers by saving, and never the parent itself."""
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
+            signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":  # even if an environment hangs
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)

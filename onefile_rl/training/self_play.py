@@ -2,102 +2,118 @@
 
 import copy
 from dataclasses import replace
-from operator import itemgetter
-from statistics import fmean
+from functools import reduce
+from operator import getitem, itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from onefile_rl.envs.turns import Match, TurnGames
-from onefile_rl.script import Agent, Data, Run, Script
+from onefile_rl.protocols import Data, Hook, Run
+from onefile_rl.trees import key_of, observed_parts
 
 POOL_SIZE = 10
 SNAPSHOT_STEPS = 10_000  # between the learner's copies
 GAMES_AGAINST_RANDOM = 32  # played at each of those, for the chart
 
 
-class Pool:
+class SelfPlay(Hook):
     """Half of the games meet the newest copy. The rest meet one drawn at each iteration, so as to act in a batch."""
 
-    def __init__(self, script: Script, run: Run) -> None:
-        self.script = script
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.games: TurnGames = run.envs.vector
-        self.saved: list[Data] = run.progress.setdefault("opponents", [])  # each with its "step" and "weights"
-        self.members = [Opponent(self.games, run.checkpoint.agent, each["weights"]) for each in self.saved]
-        if not self.members:
+        self.games: TurnGames = run.vector.unwrapped
+        self.snapshots: list[Data] = run.progress.setdefault("opponents", [])  # each with its "step" and "weights"
+        self.pool = [Opponent(run, snapshot["weights"]) for snapshot in self.snapshots]
+        if not self.pool:
             self.add_learner()
         self.choose_opponents()
+
+    def after_iteration(self, rollout: Data) -> dict[str, float]:
+        metrics = {}
+        if rollout["ended"].any():
+            metrics["charts/win_rate_against_pool"] = rollout["success"][rollout["ended"]].mean().item()
+        if self.run.global_step - self.snapshots[-1]["step"] >= SNAPSHOT_STEPS:
+            self.add_learner()
+            metrics["charts/win_rate_against_random"] = self.rate_against_random()
+        self.choose_opponents()
+        return metrics
 
     def add_learner(self) -> None:
-        agent = self.run.checkpoint.agent
-        weights = {key: x.detach().cpu().clone() for key, x in agent.state_dict().items()}
-        self.saved.append({"step": self.run.global_step, "weights": weights})
-        self.members.append(Opponent(self.games, agent, weights))
-        if len(self.members) > POOL_SIZE:  # drop the one whose neighbours are closest, so that all ages stay
-            steps = np.array([each["step"] for each in self.saved])
+        weights = {key: x.to("cpu", copy=True) for key, x in self.run.agent.state_dict().items()}
+        self.snapshots.append({"step": self.run.global_step, "weights": weights})
+        self.pool.append(Opponent(self.run, weights))
+        if len(self.pool) > POOL_SIZE:  # drop the one whose neighbours are closest, so that all ages stay
+            steps = np.array([snapshot["step"] for snapshot in self.snapshots])
             index = 1 + int((steps[2:] - steps[:-2]).argmin())
-            del self.saved[index], self.members[index]
+            del self.snapshots[index], self.pool[index]
 
     def choose_opponents(self) -> None:
-        drawn = self.members[int(torch.randint(len(self.members), ()))]
-        self.games.opponents = [drawn, self.members[-1]]
-
-    def after_iteration(self) -> dict[str, float]:
-        run = self.run
-        metrics = {}
-        if wins := [won for of_rank in self.script.ranks.gather(self.games.wins) for won in of_rank]:
-            metrics["charts/win_rate_against_pool"] = fmean(wins)
-        self.games.wins = []
-        if run.global_step - self.saved[-1]["step"] >= SNAPSHOT_STEPS:
-            self.add_learner()
-            with self.script.ranks.together():
-                if run.logs:
-                    metrics["charts/win_rate_against_random"] = self.rate_against_random()
-        self.choose_opponents()
-        if run.logs:
-            run.logs.add(metrics)
-        return metrics
+        drawn = self.pool[self.games.np_random.integers(len(self.pool))]
+        self.games.opponents = [drawn, self.pool[-1]]
 
     def rate_against_random(self) -> float:
         args = replace(self.run.args, eval_episodes=GAMES_AGAINST_RANDOM, eval_seed=self.run.global_step)
-        return self.script.play(self.run.checkpoint.agent, args).get("success_rate", 0.0)
+        with self.run.open_for_evaluation(args) as vector:
+            return self.run.play(self.run.agent, vector, args).get("success_rate", 0.0)
+
+
+class OpponentState(NamedTuple):
+    """What an opponent keeps of one match."""
+
+    random_share: float  # of its moves. Without those, the learner would meet only the positions that it likes itself
+    step: Data  # `start`, `last_action` and the recurrent `state`, each with one row
 
 
 class Opponent:
-    """A frozen agent. Each match holds the memory that it has of that match."""
+    """A frozen copy of the agent."""
 
-    def __init__(self, games: TurnGames, agent: Agent, weights: Data) -> None:
-        self.games = games
-        self.agent = copy.deepcopy(agent).eval()
+    def __init__(self, run: Run, weights: Data) -> None:
+        self.games: TurnGames = run.vector.unwrapped
+        self.obeys_masks = run.args.mask_actions and bool(self.games.counts)
+        self.parts = observed_parts(self.games.single_observation_space)
+        self.agent: Any = copy.deepcopy(run.agent)
         self.agent.load_state_dict(weights)
-        self.agent.zero_grad()
-        self.device = games.script.device_of(agent)
-        start = torch.ones(1, dtype=torch.bool)
-        first = {"start": start, "last_action": games.actions.zeros(1), "state": self.agent.initial_state(1)}
-        self.first_memory = games.script.tree_map(lambda x: x.to(self.device), first)
-        self.has_memory = bool(first["state"] or games.args.action_momentum)
+        self.agent.eval().zero_grad()
+        zero = self.agent.actions.zero
+        self.device = zero.device
+        start = torch.ones(1, dtype=torch.bool, device=self.device)
+        self.first_step = {"start": start, "last_action": zero[None], "state": self.agent.initial_state(1)}
+        self.has_memory = bool(self.first_step["state"] or run.args.action_momentum)
 
     @torch.inference_mode()
-    def __call__(self, matches: list[Match]) -> Tensor:
-        games = self.games
-        obs = games.stacked([match.course.obs for match in matches])
-        step: Data = {"obs": {}}
-        for part in games.parts:
-            step["obs"][part.key] = torch.from_numpy(part.encode(part.find(obs, (len(matches),)))).to(self.device)
-        if games.args.mask_actions:
-            step["legal"] = games.legal(matches).to(self.device)
-        memories = [match.memory or self.first_memory for match in matches]
-        step |= games.script.tree_map(lambda *rows: torch.cat(rows), *memories)
+    def __call__(self, matches: list[Match]) -> Any:
+        generator = self.games.np_random
+        for match in matches:
+            match.opponent_state = match.opponent_state or OpponentState(generator.random(), self.first_step)
+        step = self.observe(matches)
         policy, _, state = self.agent(step)
+        is_random = generator.random(len(matches)) < [match.opponent_state.random_share for match in matches]
         action = policy.sample()
-        # Without random moves, the learner would meet only the positions that it likes itself.
-        blunders = torch.rand(len(matches), 1) < torch.tensor([[match.blunder_rate] for match in matches])
-        if blunders.any():
-            action = games.random_moves(matches).to(action).where(blunders.to(self.device), action)
+        action = self.random_actions(matches).to(action).where(self.tensor(is_random[:, None]), action)
         if self.has_memory:
-            memory = {"start": torch.zeros_like(step["start"]), "last_action": action, "state": state}
+            kept = {"start": torch.zeros_like(step["start"]), "last_action": action, "state": state}
             for row, match in enumerate(matches):
-                match.memory = games.script.tree_map(itemgetter(slice(row, row + 1)), memory)
-        return action
+                own = tree_map(itemgetter(slice(row, row + 1)), kept)
+                match.opponent_state = match.opponent_state._replace(step=own)
+        return self.agent.actions(action, lambda x: x.cpu().numpy())
+
+    def observe(self, matches: list[Match]) -> Data:
+        step = tree_map(lambda *rows: torch.cat(rows), *(match.opponent_state.step for match in matches))
+        obs = self.games.stack([match.position.obs for match in matches])
+        step["obs"] = {key_of(path): self.tensor(reduce(getitem, path, obs)) for path in self.parts}
+        if self.obeys_masks:
+            step["legal"] = self.agent.actions.legal(self.games.legal(matches), len(matches))
+        return step
+
+    def random_actions(self, matches: list[Match]) -> Tensor:
+        """As the agent gives them: the index of each choice, and then each Box entry from -1 to 1."""
+        choices = self.games.random_choices(matches)
+        amounts = self.games.np_random.uniform(-1, 1, (len(self.agent.actions.zero) - len(choices), len(matches)))
+        return self.tensor(np.column_stack([*choices, *amounts]))
+
+    def tensor(self, x: np.ndarray) -> Tensor:
+        return torch.from_numpy(x).to(self.device)

@@ -1,0 +1,52 @@
+"""Opens the vector environment that a script asks the package for."""
+
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import torch
+from gymnasium.vector import VectorEnv
+
+from onefile_rl.envs.shared_memory import SharedMemoryVectorEnv
+from onefile_rl.envs.simulators import make_simulator
+from onefile_rl.envs.simultaneous import SimultaneousGames
+from onefile_rl.envs.stagger import StaggeredVectorEnv
+from onefile_rl.envs.turns import TurnGames
+from onefile_rl.errors import UsageError
+from onefile_rl.protocols import Args
+
+
+def make_vector(args: Args, seeds: list[int], family: str, maker: Callable[..., Any]) -> VectorEnv:
+    """A seeded vector environment. By `family`, `maker` gives a single environment, a simulator or a game."""
+    if family == "simulator":
+        vector = make_simulator(args, seeds, maker)
+    elif family == "game":
+        vector = make_games(args, seeds, maker)
+    elif args.stagger:
+        vector = StaggeredVectorEnv(args, seeds, maker)
+    else:
+        vector = SharedMemoryVectorEnv(args, seeds, maker)
+    seed: Any = seeds[0] if family == "simulator" else seeds
+    try:
+        with torch.inference_mode():  # as in stepping, or a simulator could not change the tensors that it makes here
+            vector.reset(seed=seed)
+    except BaseException:
+        vector.close()
+        raise
+    return vector
+
+
+def make_games(args: Args, seeds: list[int], maker: Callable[..., Any]) -> VectorEnv:
+    make_game = partial(maker, **{name: x for name, x in args.env_kwargs.items() if name != "max_episode_steps"})
+    example = make_game()
+    pettingzoo = sys.modules.get("pettingzoo")  # a game has imported it
+    if not (pettingzoo and isinstance(example, pettingzoo.ParallelEnv | pettingzoo.AECEnv)):
+        remedy = "it must give a Gymnasium Env or VectorEnv, or a PettingZoo game"
+        raise UsageError(f"{args.env_id} gives a {type(example).__qualname__}: {remedy}")
+    with closing(example):
+        kind = SimultaneousGames if isinstance(example, pettingzoo.ParallelEnv) else TurnGames
+        games = kind(args, example)
+    games.start(make_game, seeds)  # only now, so that no worker inherits an open game
+    return games
