@@ -14,10 +14,23 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from onefile_rl.check.own_flags import note_on_defaults
-from onefile_rl.check.probes import PROBES, Excused
-from onefile_rl.check.runs import Copy, Failed
-from onefile_rl.launch.jobs import count_cores
+from onefile_rl.check.probes import ENVS, PROBES, Excused
+from onefile_rl.check.runs import Copy, Failed, words
+from onefile_rl.launch.flags import flag_name, flag_names
+from onefile_rl.system import SCRIPTS, count_cores
+
+STOCK_FOLDER = Path(__file__).resolve().parents[2]
+
+
+def untried_flags(script: Copy) -> list[str]:
+    """The flags that a copy has added and --script-flags does not give, with their values in one short run."""
+    config = script.train(f"--env-id {ENVS}/Bandit-v0 --total-timesteps 1 --eval-episodes 0").json("config")
+    if "script_hashes" not in config:
+        raise Failed(f"{script.path.name} is a copy of an earlier version: see 'Upgrading a copy' in CHANGELOG.md")
+    stock = [Copy(STOCK_FOLDER / f"{name}.py").flags for name in SCRIPTS]
+    nearest = min(stock, key=lambda flags: len(flags ^ script.flags))
+    known = flag_names([*nearest, *words([script.given])])
+    return [f"--{flag_name(name)} ({value})" for name, value in config["args"].items() if flag_name(name) not in known]
 
 
 def verdict(script: Copy, name: str) -> tuple[str, str]:
@@ -35,7 +48,7 @@ def verdict(script: Copy, name: str) -> tuple[str, str]:
 
 def check(script: Copy, names: list[str]) -> int:
     """Prints each verdict as it comes. Returns the number of failures."""
-    note = note_on_defaults(script)  # first, so that a bad flag is reported once
+    untried = untried_flags(script)  # first, so that a bad flag is reported once
     verdicts = []
     pool = ThreadPoolExecutor(min(count_cores(), 8))
     try:
@@ -49,8 +62,9 @@ def check(script: Copy, names: list[str]) -> int:
     print(", ".join(f"{verdicts.count(word)} {word.lower()}" for word in dict.fromkeys(verdicts)))
     if "FAILED" in verdicts and script.given:
         print("If these pass without --script-flags, the cause is in the code that those flags turn on.")
-    if note:
-        print(note)
+    if untried:
+        print(f"Flags of {script.path.name}'s own that were left at their defaults: {', '.join(untried)}.")
+        print('To check other values, give them as --script-flags="...".')
     return verdicts.count("FAILED")
 
 

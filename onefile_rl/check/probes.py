@@ -9,11 +9,12 @@ import numpy as np
 from onefile_rl.check.runs import Copy, Failed, Folder, same_weights
 
 ENVS = "onefile_rl.check.envs:Probe"
+ENDLESS = "--gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --learning-rate 2e-2", {"max_episode_steps": 5}
 PROBES: dict[str, Callable[[Copy], None]] = {}
 
 
 class Excused(Exception):
-    """The probe does not apply to this script, or finds a known fault of its version."""
+    """The probe does not apply to this script."""
 
 
 def probe(*cases: tuple) -> Callable[[Callable], Callable]:
@@ -30,13 +31,6 @@ def probe(*cases: tuple) -> Callable[[Callable], Callable]:
 def expect(condition: object, message: str) -> None:
     if not condition:
         raise Failed(message)
-
-
-def expect_fixed(run: Folder, condition: object, message: str) -> None:
-    """For a fault of version 0.1.0. A copy of that version is told of it, and still passes."""
-    if not condition and run.checkpoint()["format"] == 1:
-        raise Excused(f"a fault of version 0.1.0, which a new copy does not have: {message}")
-    expect(condition, message)
 
 
 def learn(script: Copy, env: str, steps: int, *flags: object) -> Folder:
@@ -56,8 +50,7 @@ def settled_value(run: Folder) -> float:
 
 @probe()
 def a_time_limit_bootstraps(script: Copy) -> None:
-    flags = "--gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --learning-rate 2e-2"
-    value = settled_value(learn(script, "Constant", 16_000, flags, {"max_episode_steps": 5}))
+    value = settled_value(learn(script, "Constant", 16_000, *ENDLESS))
     if value < 3.5:
         cause = "is truncation treated as termination?"
     else:
@@ -67,12 +60,7 @@ def a_time_limit_bootstraps(script: Copy) -> None:
 
 @probe()
 def a_simulator_s_time_limit_bootstraps(script: Copy) -> None:
-    if "--critic-obs" not in script.flags:
-        raise Excused("version 0.1.0 has no batched simulators")
-    flags = (
-        "--gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --learning-rate 2e-2 --num-envs 8 --num-steps 8"
-    )
-    value = settled_value(learn(script, "Simulator", 12_000, flags, {"max_episode_steps": 5}))
+    value = settled_value(learn(script, "Simulator", 12_000, "--num-envs 8 --num-steps 8", *ENDLESS))
     expect(abs(value - 10) < 0.5, f"a simulator's value settled at {value:.1f}, expected 10: is `look_ahead` used?")
 
 
@@ -110,7 +98,7 @@ def a_half_open_bound_is_honoured(low: object, high: object, best: float, script
     run = learn(script, "Target", 4000, "--eval-episodes 1 --eval-greedy", {"low": low, "high": high, "best": [best]})
     error = -run.json("eval")["returns"][0]
     message = f"the action is {error:.1f} from the best one, {best}, in a Box from {low} to {high}"
-    expect_fixed(run, error < 0.3, f"{message}: do the first actions all lie outside it?")
+    expect(error < 0.3, f"{message}: do the first actions all lie outside it?")
 
 
 @probe(("float64", 2e7, 1), ("int64", 2e7, 1), ("float32", 0, 1e-9))
@@ -118,7 +106,7 @@ def observations_of_any_offset_and_scale_are_learned(dtype: str, offset: float, 
     run = learn(script, "Cue", 4000, "--norm-obs --gamma 0.5", {"dtype": dtype, "offset": offset, "scale": scale})
     score = run.json("summary")["train_return"]
     message = f"a bit shown as {offset:g} + {scale:g} x bit in {dtype} scored {score:.1f}, expected 8"
-    expect_fixed(run, score > 7.5, f"{message}: is it cast to float32 first, or has the deviation a floor?")
+    expect(score > 7.5, f"{message}: is it cast to float32 first, or has the deviation a floor?")
 
 
 @probe()
@@ -127,7 +115,7 @@ def a_rare_reward_keeps_its_size(script: Copy) -> None:
     run = learn(script, "Late", 60_000, flags, "--eval-episodes 1 --eval-greedy")
     score = run.json("summary")["train_return"]
     message = f"a last step that pays 1 or 0.8 scored {score:.2f}, expected 1"
-    expect_fixed(run, score > 0.96, f"{message}: are both clipped to the same value after scaling?")
+    expect(score > 0.96, f"{message}: are both clipped to the same value after scaling?")
 
 
 @probe()
