@@ -1,9 +1,9 @@
 """Single environments, stepped by any number of processes through shared memory."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial, reduce
 from multiprocessing.sharedctypes import RawArray
 from operator import getitem
@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper, batch_space
 
 from onefile_rl.envs.info import batch_infos, named_numbers
-from onefile_rl.envs.workers import WorkerPool
+from onefile_rl.envs.workers import WorkerPool, close_env
 from onefile_rl.errors import EnvError
 from onefile_rl.protocols import Args, Data
 from onefile_rl.trees import leaves, nest, observed_parts
@@ -28,11 +28,15 @@ class SharedMemoryVectorEnv(VectorEnv):
     """
 
     def __init__(self, args: Args, seeds: list[int], maker: Callable[[], gym.Env]) -> None:
-        with closing(maker()) as env:  # the workers need their memory before they start
-            self.single_observation_space = env.observation_space
-            self.single_action_space = env.action_space
-            self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
-            self.render_mode = env.render_mode
+        env = maker()  # the workers need their memory before they start
+        self.single_observation_space = env.observation_space
+        self.single_action_space = env.action_space
+        self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = env.render_mode
+        if args.num_workers > 1 or args.vectorization == "async":
+            close_env(env)
+        else:  # it serves as the first, so that one that draws from a global generator is as in SyncVectorEnv
+            maker = partial(next, itertools.chain([env], iter(maker, None)))
         self.num_envs = len(seeds)
         self.observation_space = batch_space(env.observation_space, self.num_envs)
         self.action_space = batch_space(env.action_space, self.num_envs)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from onefile_rl.envs.simulators import make_simulator
 from onefile_rl.envs.simultaneous import SimultaneousGames
 from onefile_rl.envs.stagger import StaggeredVectorEnv
 from onefile_rl.envs.turns import TurnGames
+from onefile_rl.envs.workers import close_env
 from onefile_rl.errors import UsageError
 from onefile_rl.protocols import Args
 
@@ -33,7 +33,7 @@ def make_vector(args: Args, seeds: list[int], family: str, maker: Callable[..., 
         with torch.inference_mode():  # as in stepping, or a simulator could not change the tensors that it makes here
             vector.reset(seed=seed)
     except BaseException:
-        vector.close()
+        close_env(vector)
         raise
     return vector
 
@@ -45,8 +45,10 @@ def make_games(args: Args, seeds: list[int], maker: Callable[..., Any]) -> Vecto
     if not (pettingzoo and isinstance(example, pettingzoo.ParallelEnv | pettingzoo.AECEnv)):
         remedy = "it must give a Gymnasium Env or VectorEnv, or a PettingZoo game"
         raise UsageError(f"{args.env_id} gives a {type(example).__qualname__}: {remedy}")
-    with closing(example):
-        kind = SimultaneousGames if isinstance(example, pettingzoo.ParallelEnv) else TurnGames
+    kind = SimultaneousGames if isinstance(example, pettingzoo.ParallelEnv) else TurnGames
+    try:
         games = kind(args, example)
+    finally:
+        close_env(example)
     games.start(make_game, seeds)  # only now, so that no worker inherits an open game
     return games

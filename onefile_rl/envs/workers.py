@@ -10,7 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
@@ -44,14 +44,12 @@ class WorkerPool:
             own, *others = (share.tolist() for share in shares)
         self.spare_cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - len(others)
         self.may_warn = bool(own and others)
-        self.workers = []
+        self.workers: list[Worker] = []
         with ExitStack() as cleanup:
+            cleanup.callback(self.stop_workers)
             for indices in others:  # first, so that none inherits an open environment
-                worker = Worker(make_env, indices, seeds[indices[0]], spins=self.spare_cores > 0)
-                self.workers.append(cleanup.enter_context(closing(worker)))
-            for worker in self.workers:
-                cleanup.callback(worker.start_closing)  # so that they all close at once
-            self.envs = {index: cleanup.enter_context(closing(make_env(index))) for index in own}
+                self.workers.append(Worker(make_env, indices, seeds[indices[0]], spins=self.spare_cores > 0))
+            self.envs = open_envs(make_env, own, cleanup)
             for worker in self.workers:
                 worker.finish()
             self.cleanup = cleanup.pop_all()
@@ -82,6 +80,13 @@ class WorkerPool:
             results |= worker.finish()
         return results
 
+    def stop_workers(self) -> None:
+        for worker in self.workers:  # all close their environments at once
+            with suppress(OSError):
+                worker.channel.send(STOP)
+        for worker in self.workers:
+            worker.join()
+
     def close(self) -> None:
         atexit.unregister(self.close)
         self.cleanup.close()
@@ -93,6 +98,21 @@ def warn_of_idle_threads() -> None:
     is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
     if sys.platform == "linux" and not is_chosen and not torch.cuda.is_initialized():
         warn("torch's idle threads slow the workers down: start the command with GOMP_SPINCOUNT=10000")
+
+
+def open_envs(make_env: MakeEnv, indices: list[int], cleanup: ExitStack) -> dict[int, Any]:
+    envs = {}
+    for index in indices:
+        envs[index] = make_env(index)
+        cleanup.callback(close_env, envs[index])
+    return envs
+
+
+def close_env(env: Any) -> None:
+    try:
+        env.close()
+    except (Exception, SystemExit) as error:  # that must not cost a run its evaluation
+        warn(f"the environment's close() failed, and is ignored: {error!r}")
 
 
 def do(job: Job, envs: dict[int, Any]) -> dict[int, Any]:
@@ -137,11 +157,7 @@ class Worker:
             raise reply
         return reply or {}
 
-    def start_closing(self) -> None:
-        with suppress(OSError):
-            self.channel.send(STOP)
-
-    def close(self) -> None:
+    def join(self) -> None:
         self.process.join(2 if self.is_busy else None)  # a busy one may be hanging
         self.process.kill()
         self.process.join()
@@ -158,7 +174,7 @@ def serve(make_env: MakeEnv, indices: list[int], seed: int, channel: Channel) ->
     torch.manual_seed(seed)
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
         try:
-            envs = {index: cleanup.enter_context(closing(make_env(index))) for index in indices}
+            envs = open_envs(make_env, indices, cleanup)
         except Exception as error:
             return channel.send(sendable(error))
         channel.send(None)
