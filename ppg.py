@@ -389,6 +389,9 @@ class Envs:
             raise EnvError(f'its metadata["autoreset_mode"] is {mode!r}, and not AutoresetMode.NEXT_STEP or SAME_STEP')
         self.resets_at_once = self.lacks_final_obs = mode == AutoresetMode.SAME_STEP
         self.mask_method = find_method(vector, "action_masks")
+        call = find_method(vector, "call")  # Gymnasium's way to reach the single environments
+        if not self.mask_method and call and all(call("has_wrapper_attr", "action_masks")):
+            self.mask_method = lambda: np.fromiter(call("action_masks"), object)
         obs, info = vector.reset()
         self.env_device = next((x.device for x in leaves(obs).values() if isinstance(x, Tensor)), None)
         self.lives = self.unknown = self.column(np.full(self.num_envs, math.nan))
@@ -783,14 +786,15 @@ class Normalizer(nn.Module):
         return self.moments[2].sqrt().to(self.std.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).div_(self.std).clamp_(-10, 10).float()
+        return (x.to(self.mean.dtype) - self.mean).div_(self.std).clamp_(-10, 10).float()
 
     def observe(self, rows: Tensor) -> None:
         """Learn from the inputs [rows, size] of a rollout. Keep what you learn in buffers, which are saved."""
         if not len(rows):
             return
         count, mean, variance, peak = self.moments
-        offset = rows[0].to(self.mean.dtype)  # taken off first, or a large one costs the variance its digits
+        rows = rows.to(self.mean.dtype)
+        offset = rows[0]  # taken off first, or a large one costs the variance its digits
         new_variance, new_mean = torch.var_mean(rows - offset, 0, correction=0)
         share = len(rows) / (count + len(rows))
         shift = offset.double() + new_mean - mean
@@ -831,8 +835,9 @@ def limit_outliers(rows: Tensor, spread: Tensor) -> Tensor:
 
     So one outlier moves the statistics little, and a size that keeps coming moves them a step each time.
     """
-    if not rows.is_floating_point() or not len(rows):
+    if rows.itemsize == 1 or not len(rows):  # a byte cannot be huge
         return rows
+    rows = rows.to(spread.dtype)
     sample = rows[torch.linspace(0, len(rows) - 1, min(len(rows), 255), dtype=torch.float64).long()].sort(0).values
     low, high = sample[len(sample) // 4], sample[-1 - len(sample) // 4]
     spread = torch.max(spread, high - low)
@@ -1971,6 +1976,8 @@ class Run:
             envs = Envs(self.vector, self.agent.actions, self.args)
             if stagger := find_method(self.vector, "stagger"):
                 stagger()
+        if self.args.stagger and not stagger:
+            warn("--stagger has no effect on a ready-made batch")
         if (self.stored.get("args", {}) | self.given).get("mask_actions") and not envs.has_mask:
             raise UsageError(f"--mask-actions needs discrete actions and a mask, and {self.args.env_id} gave none")
         self.args = replace(self.args, mask_actions=envs.has_mask)  # so that a loaded policy knows
