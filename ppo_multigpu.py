@@ -1514,12 +1514,12 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """The flags that were typed. `train` fills in the others."""
     words = sys.argv[1:] if argv is None else argv
     groups = []
-    for text in inspect.getsource(Args).split("\n    # -- ")[1:]:  # so that --help has the same headings
+    for text in inspect.getsource(Args).split("\n    # -- "):  # so that --help has the same headings
         flags = []
-        for name, comment in re.findall(r"(?m)^    (\w+): .*?(?:  # (.*))?$", text):
+        for name, comment in re.findall(r"(?m)^    (?!given:)(\w+): .*?(?:  # (.*))?$", text):
             default = field(default_factory=partial(getattr, Args(), name))
             flags.append((name, Annotated[FLAG_TYPES[name], tyro.conf.arg(help=comment, prefix_name=False)], default))
-        title = re.sub(r"\W+", "_", text.partition("\n")[0].lower())
+        title = re.sub(r"\W+", "_", text.partition("\n")[0].lower()).strip("_")
         groups.append((title, make_dataclass(title, flags)))
     description = f"{Args.__doc__} With --check-flags, it only checks them."
     parsed: Any = tyro.cli(make_dataclass("Flags", groups), args=words, description=description)
@@ -1540,7 +1540,7 @@ def given_flags(args: Args) -> Data:
         if int in MARKS[name] and isinstance(value, float) and value.is_integer():  # a program may write 1e6
             given[name] = int(value)
         low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
-        for x in value if isinstance(value, list) else [value]:
+        for x in value if isinstance(value, tuple) else [value]:
             if isinstance(x, int | float) and not (math.isfinite(x) and low <= x <= high):
                 raise UsageError(f"{as_flag(name)} must be finite and from {low} to {high}, not {x}")
     return given
@@ -1626,9 +1626,8 @@ def find_spaces(args: Args) -> tuple[Space, Space]:
 def opening(args: Args) -> Any:
     """A wrong id, a bad argument or a missing package shows up when an environment is first made."""
     remedy = "check it and --env-kwargs, and install what it needs, such as '.[mujoco]', '.[box2d]' or '.[envpool]'"
-    return refusing(
-        (ImportError, gym.error.Error, EnvError, TypeError, AssertionError), f"cannot open {args.env_id}", remedy
-    )
+    kinds = ImportError, gym.error.Error, EnvError, TypeError, AssertionError
+    return refusing(kinds, f"cannot open {args.env_id}", remedy)
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
@@ -1954,9 +1953,8 @@ class Run:
         stored = {name: part.state_dict() for name, part in self.parts.items()}
         stored.update(format=FORMAT, agent=agent.state_dict(), training_only=getattr(agent, "training_only", []))
         stored.update(args=plain_flags(self.args), global_step=self.global_step, progress=self.progress, **more)
-        stored.update(
-            task=self.task, spaces=list(map(pack_space, self.spaces)), is_adapted=self.source.get("is_adapted")
-        )
+        stored.update(task=self.task, spaces=list(map(pack_space, self.spaces)))
+        stored.update(is_adapted=self.source.get("is_adapted", False))
         data = io.BytesIO()
         torch.save(stored, data)
         torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
