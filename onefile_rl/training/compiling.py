@@ -21,6 +21,7 @@ from onefile_rl.errors import UsageError, warn
 from onefile_rl.training.lstm_operator import register_lstm
 from onefile_rl.training.traced_adam import TracedAdam
 
+IS_FIRST_RANK = os.environ.get("RANK", "0") == "0"
 TRACING = dict(
     trace_autograd_ops=True,
     skip_nnmodule_hook_guards=False,
@@ -41,8 +42,7 @@ def compiler(replay_lstm: Callable) -> Iterator[Callable[[Callable], Callable]]:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler as error:
-        remedy = "install g++, name one in CXX, or use --no-compile"
-        raise UsageError(f"--compile needs a C++ compiler ({error}): {remedy}") from error
+        raise UsageError("--compile needs a C++ compiler: install g++, name one in CXX, or use --no-compile") from error
     register_lstm(replay_lstm)
     try:
         yield cache(Compiled)
@@ -73,8 +73,7 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         self.calls += 1
         if self.calls == 1:
-            tensors = [*parameters_among(arguments), *torch.utils._pytree.tree_leaves(arguments)]
-            self.on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in tensors)
+            self.on_gpu = any(p.is_cuda for p in parameters_among(arguments))
         if self.calls > 2 and not self.has_failed:  # so that a mistake shows at once, with a plain traceback
             try:
                 given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
@@ -91,7 +90,7 @@ class Compiled:
 
     def give_up(self, reason: str) -> None:
         self.has_failed = True
-        if is_first_rank():
+        if IS_FIRST_RANK:
             warn(f"--compile cannot capture {self.name}, which runs as without the flag: {reason}")
 
     def run_on_cpu(self, arguments: list[Any]) -> Any:
@@ -130,16 +129,12 @@ class Compiled:
     def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
         check_inputs(graph, inputs)
         use_fusable_calls(graph)
-        if is_first_rank():
+        if IS_FIRST_RANK:
             tqdm.write(f"Compiling {self.name}")
         options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
         result = torch._inductor.compile(graph, inputs, options)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
         return result
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def parameters_among(arguments: Iterable[Any]) -> list[Tensor]:

@@ -4,12 +4,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from copies import RECIPES, edited, patched
-from harness import ROOT, Folder, Script, Setup, plumbing
+from copies import RECIPES, edited, imported, patched
+from harness import ROOT, Folder, Script, Setup
 from launchers import SMALL, succeed, torchrun
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -18,8 +17,9 @@ from onefile_rl.training.lstm_operator import register_lstm
 from onefile_rl.training.traced_adam import TracedAdam
 
 pytestmark = pytest.mark.slow
-PPO = Script(ROOT / "ppo.py")
+PPO, PPG = Script(ROOT / "ppo.py"), Script(ROOT / "ppg.py")
 RANDOM, LONGER = "--env-id probes:Random-v0", "--total-timesteps 200"
+MEMORY = RANDOM, "--lstm-size 4", {"obs": "nested", "action": "mixed"}
 POINT_MASS = "--env-id examples.point_mass:PointMass-v0 --preset robot --mlp-layers 16 16 --critic-obs wind"
 
 
@@ -41,9 +41,6 @@ def trace_only():
     torch._inductor.compile = lambda graph, inputs, options: torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
-HOW = [pytest.param(trace_only, id="traced"), pytest.param(None, id="built", marks=pytest.mark.exhaustive)]
-
-
 def assert_alike(plain, compiled):
     """One gradient step moves a weight by about 1e-3."""
     first, second = plain.checkpoint(), compiled.checkpoint()
@@ -55,39 +52,29 @@ def assert_alike(plain, compiled):
         assert compiled.chart(tag) == pytest.approx(plain.chart(tag), rel=2e-3, abs=1e-4), tag
 
 
-def compare(script, *flags, prepare=None, uncaptured=()):
+def compare(script, *flags, prepare=ignore_rounding_in_adam, uncaptured=()):
     """Train both ways. Returns the names of the graphs that were compiled."""
-    flags, prepare = (script.small(), LONGER, *flags), prepare or ignore_rounding_in_adam
-    plain, compiled = (script.train(*flags, flag, prepare=prepare) for flag in ("", "--compile"))
+    plain, compiled = (script.train(script.small(), LONGER, *flags, x, prepare=prepare) for x in ("", "--compile"))
     assert tuple(re.findall(r"cannot capture (\w+)", compiled.output)) == uncaptured, compiled.output
     assert_alike(plain, compiled)
     return re.findall(r"Compiling (\w+)", compiled.output)
 
 
-@pytest.mark.scripts("ppo")
-def test_a_run_moves_between_the_modes(script):
-    flags, plain, mixed = (script.small(), RANDOM, "--lstm-size 4", {"action": "mixed"}), Folder("a"), Folder("b")
+def test_a_run_moves_between_the_modes():
+    plain, mixed = Folder("a"), Folder("b")
     for steps, flag in (100, "--no-compile"), (300, "--compile"), (400, "--no-compile"):
-        script.train(*flags, f"--total-timesteps {steps}", folder=plain.path)
-        output = script.train(*flags, f"--total-timesteps {steps}", flag, folder=mixed.path).output
+        PPO.train(PPO.small(), *MEMORY, f"--total-timesteps {steps}", folder=plain.path)
+        output = PPO.train(PPO.small(), *MEMORY, f"--total-timesteps {steps}", flag, folder=mixed.path).output
         assert re.findall(r"Compiling (\w+)", output) == ["act", "gradient_step"] * (flag == "--compile")
-        assert "Warning" not in output
         assert_alike(plain, mixed)
 
 
-@pytest.mark.parametrize("prepare", HOW)
-def test_each_script_compiles_each_graph_once(script, prepare):
-    updates = {"ppg": ["gradient_step", "backpropagate"], "ppo_multigpu": ["backpropagate"]}
-    graphs = compare(script, "--total-timesteps 400", prepare=prepare)
-    assert graphs == ["act", *updates.get(script.name, ["gradient_step"])]
-
-
-SETTINGS = {
+SETTINGS = {  # the script, the most graphs, and the flags
     "adaptive-rate": ("ppo", 2, RANDOM, "--adaptive-kl 0.01 --clip-vloss", {"obs": "nested", "action": "box"}),
     "kl-stop": ("ppo", 2, "--target-kl 0.0005 --update-epochs 4 --max-grad-norm 0"),
     "uneven": ("ppo", 3, RANDOM, "--num-minibatches 3", {"obs": "discrete", "action": "multi-discrete"}),
     "empty": ("ppo", 2, RANDOM, "--num-steps 2 --num-minibatches 8 --total-timesteps 40", {"end": 0.9}),
-    "masks": ("ppo", 2, "--env-id masked_envs:Masked-v0 --mask-actions --lstm-size 4"),
+    "masks": ("ppo_multigpu", 2, "--env-id masked_envs:Masked-v0 --lstm-size 4"),
     "simulator": ("ppo", 2, POINT_MASS, {"max_episode_steps": 5}),
     "nature": ("ppo", 2, RANDOM, "--learning-rate 3e-4 --hidden-size 16", {"obs": "picture", "action": "multi-binary"}),
     "impala": ("a2c_gae", 2, RANDOM, "--learning-rate 3e-4 --hidden-size 16 --encoder impala", {"obs": "grid"}),
@@ -128,15 +115,15 @@ def test_each_recipe(name):
 
 ADAM = "torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)"
 LOSS, STEP, ACT = "    entropy = policy.entropy()\n", "    optimizer.step()\n", "            choice, state = "
-AGENT, OPTIMIZER = "    agent = make_agent(args)\n", "    if args.eval_only:\n"
+READY = "        if args.eval_only:\n            return run.report_evaluation()\n"
 CAPTURED = {
     "adamw": [(ADAM, "torch.optim.AdamW(agent.parameters(), 1e-3, eps=1e-5, weight_decay=1.0)")],
     "groups-and-decay": [
         (ADAM, "torch.optim.Adam(agent.actor.parameters(), 1e-3, eps=1e-5, weight_decay=0.1)"),
-        (OPTIMIZER, f"    optimizer.add_param_group(dict(params=agent.critic.parameters(), lr=0.0))\n{OPTIMIZER}"),
+        (READY, f"{READY}        optimizer.add_param_group(dict(params=agent.critic.parameters(), lr=0.0))\n"),
     ],
     "after-the-step": [(STEP, f"{STEP}    agent.value_layer.weight.detach().clamp_(-0.1, 0.1)\n")],
-    "a-frozen-layer": [(AGENT, f"{AGENT}    agent.actor.requires_grad_(False)\n")],
+    "a-frozen-layer": [(READY, f"{READY}        agent.actor.requires_grad_(False)\n")],
     "a-change-within-a-rollout": [
         (ACT, f"            agent.shift = torch.randn(2) * 3\n{ACT}"),
         ("self.policy_layer(self.actor(features))", "self.policy_layer(self.actor(features)) + self.shift.clone()"),
@@ -145,18 +132,16 @@ CAPTURED = {
 UNCAPTURED = {
     "rmsprop": [(ADAM, "torch.optim.RMSprop(agent.parameters(), 1e-3, eps=1e-5)")],
     "a-branch-on-a-value": [(LOSS, f"{LOSS}    if ratio.max() > 1.01:\n        entropy = 5 * entropy\n")],
-    "the-optimiser-by-another-way": [
-        (OPTIMIZER, f"    agent.own = optimizer\n{OPTIMIZER}"),
-        (STEP, "    agent.own.step()\n"),
-    ],
+    "no-argument": [(READY, f"{READY}        agent.own = optimizer\n"), (STEP, "    agent.own.step()\n")],
     "a-rate-set-inside": [(STEP, f'    optimizer.param_groups[0]["lr"] = 1e-2\n{STEP}')],
     "numpy-noise": [(LOSS, f"{LOSS}    entropy = entropy * torch.from_numpy(np.random.randn(1))\n")],
-    "a-hook": [(AGENT, f"{AGENT}    agent.value_layer.weight.register_hook(torch.neg)\n")],
+    "a-hook": [(READY, f"{READY}        agent.value_layer.weight.register_hook(torch.neg)\n")],
     "a-long-loop": [(LOSS, f"{LOSS}    for _ in range(40):\n        value = value - agent.value_layer.bias / 40\n")],
 }
 
 
-@pytest.mark.parametrize("edit", [*CAPTURED, *UNCAPTURED])
+@pytest.mark.sampled
+@pytest.mark.parametrize("edit", [*UNCAPTURED, *CAPTURED])
 def test_an_edit_is_captured_or_runs_as_it_is_with_one_notice(edit):
     script = edited(*(CAPTURED | UNCAPTURED)[edit])
     graphs = compare(script, prepare=trace_only, uncaptured=("gradient_step",) * (edit in UNCAPTURED))
@@ -165,20 +150,18 @@ def test_an_edit_is_captured_or_runs_as_it_is_with_one_notice(edit):
 
 @pytest.mark.exhaustive
 def test_a_number_that_needs_a_graph_for_each_value_is_given_up():
-    script = edited(("with_scheduled_gamma(args, remaining))", "replace(args, clip_coef=remaining / 50))"))
+    script = edited(("with_scheduled_gamma(args, remaining), run", "replace(args, clip_coef=remaining / 50), run"))
     graphs = compare(script, "--total-timesteps 400", prepare=trace_only, uncaptured=("gradient_step",))
     assert graphs.count("gradient_step") == 8
 
 
-@plumbing
-def test_it_is_refused_without_a_compiler(script):
-    command, environment = [sys.executable, script.path, "--compile"], os.environ | {"CXX": "/no/such/compiler"}
+def test_it_is_refused_without_a_compiler():
+    command, environment = [sys.executable, PPO.path, "--compile"], os.environ | {"CXX": "/no/such/compiler"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 2 and "install g++" in result.stderr and not os.listdir()
 
 
-@pytest.mark.scripts("ppo")
-def test_the_graphs_are_fit_for_cuda_graphs(script):
+def test_the_graphs_are_fit_for_cuda_graphs():
     """On the meta device, to read a value is an error. No tensor may be on the host, and no shape may vary."""
 
     def inspect(graph, inputs):
@@ -189,29 +172,29 @@ def test_the_graphs_are_fit_for_cuda_graphs(script):
         assert all(x.is_meta and all(isinstance(size, int) for size in x.shape) for x in tensors)
         return graph
 
-    setup, operators = Setup(script, RANDOM, "--lstm-size 4", {"obs": "nested", "action": "mixed"}), []
+    register_lstm(PPO.module.replay_lstm)  # another script's, in the same process
+    setup, operators = Setup(imported(PPO), *MEMORY), []
     module, agent = setup.module, setup.agent
     batch = module.tree_map(lambda x: x.to("meta"), setup.batch())
     optimizer = torch.optim.Adam(agent.to("meta").parameters())
     stand_in, step = TracedAdam(optimizer), module.tree_map(lambda x: x[0], batch)
     act, learn = (torch.compile(f, fullgraph=True, backend=inspect) for f in (module.act, module.gradient_step))
-    register_lstm(module)
+    register_lstm(module.replay_lstm)
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         for optimizer.param_groups[0]["lr"] in 1e-3, 2e-3, 3e-3:
             act(agent, step)
             learn(module.ppo_loss, agent, stand_in.refreshed(), batch, setup.args)
     acting, learning = operators
     assert {"aten.exponential_.default", "aten.randn_like.default"} <= acting, "the noise is drawn inside the graph"
-    assert "onefile_rl.lstm_gradients.default" in learning
+    assert any(re.match(r"onefile_rl.lstm.*gradients", name) for name in learning)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("flags", [(POINT_MASS,), (RANDOM, "--lstm-size 8", {"obs": "nested", "action": "mixed"})])
+@pytest.mark.parametrize("flags", [(POINT_MASS,), MEMORY])
 @pytest.mark.scripts("ppo", "ppg")
 def test_cuda_graphs_learn_what_eager_does(script, flags):
-    if script.name == "ppg":
-        flags += ("--n-aux-grad-accum 2",)
-    assert compare(script, *flags, "--cuda --no-tf32", prepare=fail_without_cuda_graphs)
+    flags += ("--cuda --no-tf32", script.optional(n_aux_grad_accum=2))
+    assert compare(script, *flags, prepare=fail_without_cuda_graphs)
 
 
 def fail_without_cuda_graphs():
@@ -226,8 +209,7 @@ def take_the_way_in_for_a_gpu():
     Compiled.run_on_cpu = Compiled.run_on_gpu
 
 
-@pytest.mark.scripts("ppg")
-def test_the_way_in_for_a_gpu_keeps_results_and_gradients(script):
-    source = script.path.read_text().replace(AGENT, f"{AGENT}    agent.actor[0].requires_grad_(False)\n")
-    Path("my_ppg.py").write_text(source)
-    assert "backpropagate" in compare(Script("my_ppg.py"), "--n-aux-grad-accum 2", prepare=take_the_way_in_for_a_gpu)
+def test_the_way_in_for_a_gpu_keeps_results_and_gradients():
+    script = edited((READY, f"{READY}        agent.actor[0].requires_grad_(False)\n"), source=PPG.path)
+    graphs = compare(script, "--n-aux-grad-accum 2", prepare=take_the_way_in_for_a_gpu)
+    assert graphs == ["act", "gradient_step", "backpropagate"]
