@@ -11,8 +11,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from onefile_rl.system import SCRIPTS, count_cores  # noqa: F401  TEMPORARY
-
 PACKAGE = Path(__file__).resolve().parents[1]
 
 

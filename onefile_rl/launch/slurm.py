@@ -81,8 +81,8 @@ exit $((status ? status : 1))
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("on a cluster", "--gpus is what a run gets, as 1 or a100:1; --jobs has no limit")
-    add = group.add_argument
+    differences = "--gpus is how many a run gets, as 1 or a100:1. Without --jobs, all may run at once."
+    add = parser.add_argument_group("on a cluster", differences).add_argument
     add("--slurm", action="store_true", help="submit what is neither finished nor queued, and return")
     add("--partition", help="default: the cluster's")
     add("--time", help="such as 4:00:00; a run that needs longer saves, and is queued again")
