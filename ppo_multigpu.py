@@ -589,12 +589,13 @@ class Encoder(nn.Module):
         super().__init__()
         if args.critic_obs and not set(args.critic_obs) < set(map(str, getattr(space, "spaces", ()))):
             raise UsageError(f"--critic-obs must name some keys of a Dict observation, but not all: it is {space}")
-        self.parts: Any = nn.ModuleDict()
+        parts = {}
         for path, part in observed_parts(space).items():
             if privileged == bool(path and str(path[0]) in args.critic_obs):
-                self.parts[key_of(path)] = make_encoder(part, args)
-        self.size = sum(part.size for part in self.parts.values())
-        are_cnns = [isinstance(part, ImageEncoder) and args.encoder != "mlp" for part in self.parts.values()]
+                parts[key_of(path)] = make_encoder(part, args)
+        self.parts = nn.ModuleDict(parts)
+        self.size = sum(part.size for part in parts.values())
+        are_cnns = [isinstance(part, ImageEncoder) and args.encoder != "mlp" for part in parts.values()]
         self.has_cnn = any(are_cnns)
         self.has_vectors = not all(are_cnns)
         if args.encoder not in ("auto", "mlp") and not (self.has_cnn or privileged or args.critic_obs):
@@ -605,7 +606,7 @@ class Encoder(nn.Module):
         return torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
 
 
-def make_encoder(space: Any, args: Args) -> nn.Module:
+def make_encoder(space: Any, args: Args) -> Any:
     """For one array of an observation. It gives [..., size], whatever axes stand in front of the space's own."""
     if isinstance(space, Discrete | MultiDiscrete):
         return OneHot(space)
@@ -770,8 +771,8 @@ class Normalizer(nn.Module):
         self.mean.copy_(mean)
         self.std.copy_(torch.where(variance == 0, 1, variance.sqrt()))
         if self.nonzeros is not None:  # divide a feature that is mostly 0 by about its size when it is not
-            self.nonzeros += ranks.sum(rows.count_nonzero(0))
-            self.std /= torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1)
+            self.nonzeros.add_(ranks.sum(rows.count_nonzero(0)))
+            self.std.div_(torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1))
 
 
 @torch.no_grad()
@@ -2362,7 +2363,7 @@ class RankRun(Run):
             super().__init__(args, wants_to_end, cleanup)
         self.join_group()
 
-    def read(self, folder: Any) -> Data:  # type: ignore[override]
+    def read(self, folder: Any) -> Data:
         return self.checkpoints[folder]
 
     def compare_ranks(self, args: Args) -> None:

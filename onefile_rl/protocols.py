@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
@@ -13,32 +12,55 @@ from torch import Tensor
 Data = dict[str, Any]
 
 
-@dataclass(frozen=True)
 class Args(Protocol):
     """The flags that the package reads. `dataclasses.replace` gives a changed copy."""
 
-    env_id: Any
-    env_kwargs: Data
-    vectorization: str
-    seed: int
-    total_timesteps: int
-    num_envs: int
-    num_workers: int
-    cuda: bool
-    critic_obs: tuple[str, ...]
-    action_momentum: float
-    norm_reward: bool
-    mask_actions: bool
-    stagger: bool
-    log_info: tuple[str, ...]
-    eval_only: bool
-    eval_episodes: int
-    eval_greedy: bool
-    eval_max_steps: int
-    eval_seed: int | None
-    eval_interval: int
-    eval_env_kwargs: Data
-    capture_video: bool
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def env_id(self) -> Any: ...
+    @property
+    def env_kwargs(self) -> Data: ...
+    @property
+    def vectorization(self) -> str: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def total_timesteps(self) -> int: ...
+    @property
+    def num_envs(self) -> int: ...
+    @property
+    def num_workers(self) -> int: ...
+    @property
+    def cuda(self) -> bool: ...
+    @property
+    def critic_obs(self) -> tuple[str, ...]: ...
+    @property
+    def action_momentum(self) -> float: ...
+    @property
+    def norm_reward(self) -> bool: ...
+    @property
+    def mask_actions(self) -> bool: ...
+    @property
+    def stagger(self) -> bool: ...
+    @property
+    def log_info(self) -> tuple[str, ...]: ...
+    @property
+    def eval_only(self) -> bool: ...
+    @property
+    def eval_episodes(self) -> int: ...
+    @property
+    def eval_greedy(self) -> bool: ...
+    @property
+    def eval_max_steps(self) -> int: ...
+    @property
+    def eval_seed(self) -> int | None: ...
+    @property
+    def eval_interval(self) -> int: ...
+    @property
+    def eval_env_kwargs(self) -> Data: ...
+    @property
+    def capture_video(self) -> bool: ...
 
 
 class Actions(Protocol):
@@ -60,6 +82,7 @@ class Agent(Protocol):
     def __call__(self, step: Data) -> tuple[Any, Any, Data]: ...  # the policy, the features and the next state
     def values(self, features: Any, obs: Data) -> Data: ...
     def initial_state(self, num_envs: int) -> Data: ...
+    def eval(self) -> Any: ...
     def state_dict(self) -> Data: ...
     def load_state_dict(self, state_dict: Data) -> Any: ...
 
@@ -72,9 +95,10 @@ class Run(Protocol):
     @property
     def agent(self) -> Agent: ...
     @property
+    def family(self) -> str: ...
+    @property
     def logs(self) -> Any: ...  # only its `wandb` is used
 
-    family: str
     vector: Any  # the environments that train or, with --eval-only, those that are evaluated on
     spaces: tuple[Space, Space]
     folder: Path

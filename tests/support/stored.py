@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 DATA = Path(__file__).parents[1] / "data"
 
 
@@ -45,3 +47,16 @@ def released_module(name: str) -> ModuleType:
     sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
+
+
+def map_leaves(function, tree):
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, part) for key, part in tree.items()}
+    if isinstance(tree, tuple | list):
+        return type(tree)(map_leaves(function, part) for part in tree)
+    return tree if tree is None or isinstance(tree, str | bool) else function(tree)
+
+
+def read_answers(folder: Path) -> list[dict]:
+    """What the release's policy did: for each step its `arguments`, its greedy `action`, and if it is a `start`."""
+    return map_leaves(lambda x: x.numpy()[()], torch.load(folder / "answers.pt", weights_only=True))
