@@ -1,5 +1,6 @@
 """Opens the vector environment that a script asks the package for."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,6 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from onefile_rl.envs.shared_memory import SharedMemoryVectorEnv
-from onefile_rl.envs.simulators import make_simulator
 from onefile_rl.envs.simultaneous import SimultaneousGames
 from onefile_rl.envs.stagger import StaggeredVectorEnv
 from onefile_rl.envs.turns import TurnGames
@@ -35,6 +35,19 @@ def make_vector(args: Args, seeds: list[int], family: str, maker: Callable[..., 
     except BaseException:
         close_env(vector)
         raise
+    return vector
+
+
+def make_simulator(args: Args, seeds: list[int], maker: Callable[..., VectorEnv]) -> VectorEnv:
+    """Of --num-envs environments, however few the seeds are: it may be able to make only the size that was chosen."""
+    has_gpu = args.cuda and torch.cuda.device_count()
+    offered = {"num_envs": args.num_envs, "device": f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu"}
+    parameters = inspect.signature(maker).parameters
+    vector = maker(**{name: x for name, x in offered.items() if name in parameters} | args.env_kwargs)
+    if len(seeds) == args.num_envs != vector.num_envs and not args.eval_only:
+        close_env(vector)
+        problem = f"{args.env_id} made {vector.num_envs} environments for num_envs={args.num_envs}"
+        raise UsageError(f"{problem}: have it take num_envs and make that many, or use --num-envs {vector.num_envs}")
     return vector
 
 

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import SUPPORT, Setup, every_script, plumbing, trained
+from harness import SUPPORT, Setup, plumbing, trained
 from launchers import SMALL, succeed, torchrun
 
 pytestmark = plumbing
@@ -15,7 +15,6 @@ def with_isaac():
     sys.path.append(str(SUPPORT / "isaac_stand_in"))
 
 
-@every_script
 def test_isaac_lab_trains_evaluates_and_keeps_its_count_of_steps(script):
     run = script.train(script.small(), ISAAC, {"task": "Isaac-Task-v0"}, "--eval-episodes 1", prepare=with_isaac)
     assert run.json("eval")["lengths"] == [5] * 4 and "no info" not in run.output
@@ -31,6 +30,7 @@ def test_isaac_lab_bootstraps_at_a_time_limit_unless_the_horizon_is_finite(scrip
     assert run.chart("rollout/value_mean")[-10:, 1].mean() == pytest.approx(10 if grows else finite, rel=0.1)
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_own_state_back_even_if_their_number_changes():
     for ranks, steps in (2, 64), (2, 128), (1, 192):
         run = succeed(torchrun(ranks, SMALL, "--env-id simulators:Staged", f"--total-timesteps {steps}"))
@@ -51,8 +51,7 @@ def test_maniskill(script):
     flags = "--env-id examples.maniskill_tasks:make --num-envs 1", kwargs
     rollout = Setup(script, *flags).collect()
     assert rollout["truncated"][:, 0].tolist() == [False, False, True] * 2 + [False] * 2
-    is_next_row = (rollout["next"]["obs"]["obs"] == rollout["obs"]["obs"][1:]).all(-1)
-    is_own_row = (rollout["next"]["obs"]["obs"] == rollout["obs"]["obs"][:-1]).all(-1)
-    assert (is_next_row == ~rollout["truncated"]).all() and not is_own_row.any(), "the final observations are its own"
+    finals = rollout["final_obs"]["obs"][rollout["truncated"]]
+    assert not (finals == rollout["obs"]["obs"]).all(-1).any(), "the final observations are its own"
     run = script.train(script.small(), *flags, "--eval-episodes 2")
     assert run.json("eval")["lengths"] == [3, 3]

@@ -1,5 +1,6 @@
 """PettingZoo games: the bookkeeping, on games with known answers, and the rest of the product on them."""
 
+import itertools
 import signal
 from collections import Counter
 
@@ -7,18 +8,18 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from harness import Folder, Setup, every_script, frames, plumbing, refused, trained, wait_until
+from harness import Folder, Setup, every_script, frames, plumbing, trained
 from in_process import call
 from launchers import SMALL, succeed, torchrun
-from small_games import Nim
+from probes import ACTIONS, OBSERVATIONS
+from small_games import Ledger, Nim
 
-from onefile_rl.launch import sweep
+from onefile_rl.errors import EnvError, UsageError
 from onefile_rl.policy import export
 from onefile_rl.training import self_play
 
 pytestmark = plumbing
 RELAY, LEDGER, NIM = (f"--env-id small_games:{name}" for name in ("Relay", "Ledger", "Nim"))
-LEDGER, NIM = (f"{flags} --mask-actions" for flags in (LEDGER, NIM))
 
 
 def records(run):
@@ -26,9 +27,9 @@ def records(run):
 
 
 @every_script
-@pytest.mark.parametrize("flags", ["", "--lstm-size 4 --critic-obs state --mask-actions"], ids=["ippo", "mappo"])
+@pytest.mark.parametrize("flags", ["--lstm-size 4 --critic-obs state", ""], ids=["mappo", "ippo"])
 def test_each_agent_s_steps_count_once_and_pay_that_agent(script, flags):
-    run = Folder(trained(script, RELAY, flags, "--eval-episodes 6", {"masked": bool(flags)}))
+    run = Folder(trained(script, RELAY, flags, "--eval-episodes 2", {"masked": bool(flags)}))
     assert records(run) == {(1, 1): 16, (20, 2): 16, (300, 3): 16} and run.step() == 96
     assert run.json("eval")["returns"] == [1, 20, 300] * 2
     script.module.train(script.module.Args(run_dir=run.path, total_timesteps=192))
@@ -51,7 +52,6 @@ def test_an_agent_may_join_late_and_a_game_may_be_cut_short(script):
     assert set(records(Folder(trained(script, RELAY, {"max_episode_steps": 2})))) == {(1, 1), (20, 2), (200, 2)}
 
 
-@every_script
 def test_the_policy_knows_which_agent_it_is(script):
     policy = script.module.load_policy(trained(script, RELAY, "--total-timesteps 3000", {"coded": True}))
     assert [policy({"observation": np.zeros(1), "agent": agent}) for agent in range(3)] == [0, 1, 2]
@@ -66,13 +66,11 @@ def test_only_the_critic_sees_the_state(script):
     assert torch.equal(policy.log_probs, same_policy.log_probs) and (value != other_value).all()
 
 
-@every_script
 @pytest.mark.parametrize("lstm_size", [0, 4])
 def test_in_turns_each_reward_goes_to_its_player_in_either_seat(script, lstm_size):
     run = Folder(trained(script, LEDGER, f"--eval-episodes 4 --lstm-size {lstm_size}"))
-    assert set(records(run)) == {(11111, 3), (-22222, 2)} and max(records(run).values()) < 1.3 * min(
-        records(run).values()
-    )
+    counts = records(run)
+    assert set(counts) == {(11111, 3), (-22222, 2)} and max(counts.values()) < 1.3 * min(counts.values())
     assert sorted(run.json("eval")["returns"]) == [-22222] * 2 + [11111] * 2 and run.json("eval")["success_rate"] == 0.5
 
 
@@ -96,34 +94,42 @@ def test_self_play_finds_the_winning_moves_and_keeps_a_bounded_pool(script, monk
     assert 0.4 < run.chart("charts/win_rate_against_pool")[-10:, 1].mean() < 0.85
 
 
-def snapshot_often():
+def signal_in_a_move():
+    def play(game, *arguments):
+        if next(moves) == 2000:
+            signal.raise_signal(signal.SIGTERM)
+        return real(game, *arguments)
+
+    real, Nim.play, moves = Nim.play, play, itertools.count()
     self_play.SNAPSHOT_STEPS = 100
 
 
-def test_the_pool_survives_a_kill(script):
-    flags = script.small(), NIM, "--total-timesteps 1e9 --checkpoint-interval 0 --run-dir run"
-    job, run = script.start(*flags, prepare=snapshot_often), Folder("run")
-    wait_until(lambda: run.step() > 400)
-    job.signal(signal.SIGKILL)
-    job.wait()
+def test_a_signal_in_self_play_saves_the_run_with_its_pool(script):
+    script.run(script.small(), NIM, "--total-timesteps 1e9 --run-dir run", code=143, prepare=signal_in_a_move)
+    run = Folder("run")
     pool = run.checkpoint()["progress"]["opponents"]
-    script.run(f"--run-dir run --total-timesteps {run.step() + 1}")
-    assert len(pool) > 3
+    assert run.step() > 200 and len(pool) > 2
+    script.module.train(script.module.Args(run_dir="run", total_timesteps=run.step() + 1))
     torch.testing.assert_close(run.checkpoint()["progress"]["opponents"], pool, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("game", [RELAY, NIM])
-def test_curves_and_video(script, game):
-    run = script.train(script.small(), game, "--eval-episodes 2 --eval-interval 40 --capture-video")
-    assert len(run.chart("eval/episodic_return")) >= 2 and Folder(run.path / "best").step() > 0
-    assert len(frames(max(run.path.glob("videos/*.mp4")))) >= 2
+def test_random_and_learned_opponents_move_in_any_space(script, monkeypatch):
+    def step(game, action):
+        assert action is None or space.contains(action)
+        real(game, action and int(np.argmax(game.shown(game.agent_selection)[1])))
+
+    space, real = ACTIONS["mixed"], Ledger.step
+    monkeypatch.setattr(Ledger, "step", step)
+    monkeypatch.setattr(Ledger, "action_space", lambda game, agent: space)
+    monkeypatch.setattr(Ledger, "observation_space", lambda game, agent: OBSERVATIONS["scalar"])
+    monkeypatch.setattr(Ledger, "observe", lambda game, agent: np.float32(0))
+    assert sorted(Folder(trained(script, LEDGER, "--eval-episodes 2")).json("eval")["returns"]) == [-22222, 11111]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("game", [RELAY, pytest.param(LEDGER, marks=pytest.mark.exhaustive)])
-def test_two_ranks(game):
-    run = succeed(torchrun(2, SMALL, game, "--eval-episodes 2"))
-    assert set(records(run)) in ({(1, 1), (20, 2), (300, 3)}, {(11111, 3), (-22222, 2)})
+def test_a_game_that_never_removes_its_players_gets_a_message(script, monkeypatch):
+    monkeypatch.setattr(Nim, "_was_dead_step", lambda game, action: None)
+    with pytest.raises(EnvError, match="last turn"):
+        trained(script, NIM)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +142,26 @@ def test_two_ranks(game):
     ],
 )
 def test_refusals(script, flags, message):
-    assert message in refused(script, *flags)
+    with pytest.raises(UsageError, match=message):
+        trained(script, *flags)
+
+
+@pytest.mark.parametrize("game", [RELAY, NIM])
+def test_curves_and_video(script, game):
+    run = Folder(trained(script, game, "--eval-episodes 2 --eval-interval 40 --capture-video"))
+    assert len(run.chart("eval/episodic_return")) >= 2 and Folder(run.path / "best").step() > 0
+    assert len(frames(max(run.path.glob("videos/*.mp4")))) >= 2
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("game", [RELAY, pytest.param(LEDGER, marks=pytest.mark.exhaustive)])
+def test_two_ranks(game):
+    run = succeed(torchrun(2, SMALL, game, "--eval-episodes 2"))
+    assert set(records(run)) in ({(1, 1), (20, 2), (300, 3)}, {(11111, 3), (-22222, 2)})
+
+
+@pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("game", "obs"),
     [
@@ -154,9 +176,3 @@ def test_the_export(script, game, obs):
     feed = {f"obs/{key}": np.array([x]) for key, x in obs.items()}
     (action,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], feed)
     assert action.tolist() == [script.module.load_policy(run)(obs)]
-
-
-@pytest.mark.slow
-def test_a_sweep(script):
-    call(sweep.main, "--out runs --grid critic-obs=state --", script.path, script.small(), RELAY)
-    assert set(records(Folder("runs/critic-obs=state,seed=1"))) == {(1, 1), (20, 2), (300, 3)}

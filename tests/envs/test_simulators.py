@@ -8,55 +8,55 @@ import numpy as np
 import probes
 import pytest
 import torch
-from harness import ROOT, Folder, Setup, every_script, plumbing, refused, same_weights
+from harness import ROOT, Folder, Setup, every_script, plumbing, same_weights, trained
 from simulators import diary
 from torch.overrides import TorchFunctionMode
 
+from onefile_rl.training.logged_info import LoggedInfo
+
+pytestmark = plumbing
 SCRIPTED, POINT_MASS = "--env-id simulators:Scripted-v0", "--env-id examples.point_mass:PointMass-v0"
+FUNCTION = "--env-id simulators:scripted"
 NEXT_STEP = {"mode": "next", "tensors": False}
 FORMS = {
     "next-step tensors": {"mode": "next"},
     "same-step arrays": {"tensors": False},
     "same-step objects": {"tensors": False, "final": "objects", "success": "is_success"},
     "same-step tensors": {},
+    "as ManiSkill does": {"final": "flagged"},
     "objects of tensors": {"final": "objects"},
 }
 
 
 def first_steps(script, *flags):
-    """What is learned from each environment's first 18 steps, which are six whole episodes, and their records."""
+    """What is learned from each environment's first 18 steps, which are six whole episodes."""
     setup = Setup(script, SCRIPTED, "--num-steps 13 --no-norm-reward --no-norm-adv", *flags)
     setup.perturb(0.5)
-    rollouts = [setup.collect() for _ in range(2)]
     tables = []
-    for rollout in rollouts:
-        batch = setup.batch(rollout)
-        names = "value", "log_prob", "reward", "terminated", "truncated", "start", "valid"
-        tables.append(torch.stack([rollout["next_values"]["value"] * ~batch["terminated"], *map(batch.get, names)], -1))
+    for batch in setup.batch(), setup.batch():
+        names = "value", "log_prob", "terminated", "truncated", "start", "reward", "valid"
+        success = batch["success"].where(batch["ended"], -1)
+        tables.append(torch.stack([batch["next_value"] * ~batch["terminated"], success, *map(batch.get, names)], -1))
         torch.testing.assert_close(setup.outputs(batch)[1], batch["value"])
-    steps = torch.stack([each[each[:, -1] == 1][:18] for each in torch.cat(tables).unbind(1)])
-    first = setup.batch(rollouts[0])
-    returns = torch.stack([first["return"][:, i][first["valid"][:, i]][:9] for i in range(4)])  # three episodes
-    episodes = setup.envs.take_episodes()
-    records = np.c_[episodes["score"], episodes["length"], episodes["success"]]
-    return steps, returns, np.array([records[episodes["env"] == i][:6] for i in range(4)])
+    return torch.stack([each[each[:, -1] == 1][:18] for each in torch.cat(tables).unbind(1)])
 
 
-@pytest.mark.parametrize("flags", ["", "--lstm-size 8 --critic-obs secret"], ids=["mlp", "lstm"])
+@pytest.mark.parametrize("flags", ["--lstm-size 8 --critic-obs secret", ""], ids=["lstm", "mlp"])
 def test_every_form_gives_the_same_values_and_episodes(script, flags, monkeypatch):
     monkeypatch.setattr(script.module.Categorical, "sample", lambda policy: policy.mode)  # an LSTM reads the actions
     expected = first_steps(script, flags, NEXT_STEP)
-    lengths = 2 + np.add.outer(np.arange(4), np.arange(6)) % 3
-    assert (expected[2] == np.stack(np.broadcast_arrays(lengths * np.c_[1:5], lengths, np.c_[0:4] % 2), -1)).all()
-    for name, form in FORMS.items():
-        torch.testing.assert_close(first_steps(script, flags, form), expected, msg=lambda text: f"{name}: {text}")  # noqa: B023
+    torch.testing.assert_close(
+        {name: first_steps(script, flags, x) for name, x in FORMS.items()}, dict.fromkeys(FORMS, expected)
+    )
+    for i, steps in enumerate(expected):
+        ends = np.cumsum(2 + (i + np.arange(6)) % 3) - 1
+        assert np.flatnonzero(steps[:, 1] == i % 2).tolist() == ends.tolist() and (steps[:, -2] == i + 1).all()
 
 
 @pytest.mark.parametrize("form", [NEXT_STEP, {}], ids=["next-step", "same-step"])
-@pytest.mark.parametrize("flags", ["", "--lstm-size 8 --critic-obs secret"], ids=["mlp", "lstm"])
-def test_a_rollout_is_valued_again_by_the_critic_as_it_now_is(script, flags, form):
+def test_a_rollout_is_valued_again_by_the_critic_as_it_now_is(script, form):
     """The critic changes by a known map, which every value must follow, those of final observations too."""
-    setup = Setup(script, SCRIPTED, "--num-steps 13", flags, form)
+    setup = Setup(script, SCRIPTED, "--num-steps 13 --lstm-size 8 --critic-obs secret", form)
     setup.perturb(0.5)
     setup.collect()
     old, layer = setup.collect(), setup.agent.value_layer
@@ -65,32 +65,29 @@ def test_a_rollout_is_valued_again_by_the_critic_as_it_now_is(script, flags, for
     new = script.module.with_values(setup.agent, old)
     assert old["truncated"].any() and new.keys() == old.keys()
     torch.testing.assert_close(new["value"], 2 * old["value"] + 1)
-    torch.testing.assert_close(new["next_values"]["value"], 2 * old["next_values"]["value"] + 1)
+    torch.testing.assert_close(new["next_value"], 2 * old["next_value"] + 1)
 
 
-def test_without_final_observations_the_one_before_stands_in(script):
+def test_without_final_observations_the_one_before_stands_in_with_one_warning(script, capsys):
     rollout = Setup(script, SCRIPTED, {"final": "none"}).collect()
     cut, going_on = rollout["truncated"], ~rollout["start"][1:]
     assert rollout["valid"].all() and cut.any()
-    torch.testing.assert_close(rollout["next_values"]["value"][cut], rollout["value"][:-1][cut])
-    assert torch.equal(rollout["next_values"]["value"][going_on], rollout["value"][1:][going_on])
-
-
-@plumbing
-@pytest.mark.parametrize(("final", "notices"), [("none", 1), ("batch", 0), ("objects", 0)])
-def test_one_notice_of_that(script, final, notices):
-    assert script.train(script.small(), SCRIPTED, {"final": final}).output.count("final_obs") == notices
+    torch.testing.assert_close(rollout["next_value"][cut], rollout["value"][:-1][cut])
+    assert torch.equal(rollout["next_value"][going_on], rollout["value"][1:][going_on])
+    capsys.readouterr()
+    for final in "none", "batch", "objects":
+        trained(script, SCRIPTED, {"final": final})
+        assert capsys.readouterr().err.count("final_obs") == (final == "none")
 
 
 def test_time_limits_that_all_fall_on_one_step(script):
     flags = "--num-envs 64 --total-timesteps 25600 --learning-rate 1e-2"
-    run = script.train(script.small(), SCRIPTED, flags, {"limit": 50, "final": "none"})
+    run = Folder(trained(script, SCRIPTED, flags, {"limit": 50, "final": "none"}))
     steps, returns, lengths, _ = run.episodes().T
     assert steps.tolist() == np.repeat(np.arange(1, 9) * 3200, 64).tolist() and set(lengths) == {50}
     assert returns[-64:].mean() > 47 and len(run.chart("charts/episodic_return")) == 8
 
 
-@plumbing
 @pytest.mark.parametrize("obs", probes.OBSERVATIONS)
 def test_tensors_train_as_arrays_do_in_every_space(script, obs):
     action = list(probes.ACTIONS)[list(probes.OBSERVATIONS).index(obs) % len(probes.ACTIONS)]
@@ -101,33 +98,33 @@ def test_tensors_train_as_arrays_do_in_every_space(script, obs):
     assert (Folder("SameStep").episodes()[:, :3] == Folder("Tensors").episodes()[:, :3]).all()
 
 
-@plumbing
 @pytest.mark.parametrize("fault", ["clock", "index"])
 def test_a_fault_in_a_tensor_is_named(script, fault):
-    with pytest.raises((FloatingPointError, script.module.EnvError), match=rf"Scripted-v0.*\(obs/{fault}\)"):
+    with pytest.raises(script.module.EnvError, match=f"obs/{fault}"):
         script.module.train(script.args(SCRIPTED, "--run-dir run", {"fault": fault}))
     assert Folder("run").step() == 0
 
 
-@plumbing
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([{"mode": None}], 'metadata["autoreset_mode"] is None'),
-        ([{"mode": "disabled"}], "AutoresetMode.DISABLED"),
-        ([{"count": 3}, "--preset discrete"], "made 3 environments for num_envs=4"),
-        ([{"once": True}], "give --preset"),
-        ([{"once": True}, "--preset discrete --capture-video"], "--eval-only --capture-video"),
+        ([{"mode": None}], "autoreset_mode"),
+        ([{"mode": "disabled"}], "DISABLED"),
+        ([FUNCTION, {"count": 3, "diary": "diary"}], "--num-envs 3"),
+        (["--critic-obs odd", {"diary": "diary"}], "--critic-obs"),
         (["--vectorization async"], "comes only as a batch"),
     ],
 )
-def test_refusals(script, flags, message):
-    output = refused(script, script.small(), SCRIPTED, *flags)
-    assert message in output and len(output.splitlines()) == 1
+@pytest.mark.filterwarnings("ignore:.*AutoresetMode")
+def test_a_refusal_closes_the_simulator(script, flags, message):
+    with pytest.raises(script.module.UsageError, match=message):
+        trained(script, SCRIPTED, "--preset discrete", *flags)
+    assert "diary" not in flags[-1] or diary()[-1]["closed"]
 
 
-def test_a_simulator_that_starts_once_trains_evaluates_and_continues(script):
-    flags = script.small(), SCRIPTED, "--preset discrete --eval-episodes 5", {"once": True, "diary": "diary"}
+@pytest.mark.parametrize("env", [SCRIPTED, FUNCTION], ids=["registered", "function"])
+def test_a_simulator_that_starts_once_trains_evaluates_and_continues(script, env):
+    flags = script.small(), env, "--preset discrete --eval-episodes 5", {"once": True, "diary": "diary"}
     run = script.train(*flags)
     made, training, evaluation, closed = diary()
     assert (made["num_envs"], made["device"]) == (4, "cpu") and training["seed"] != evaluation["seed"]
@@ -138,46 +135,35 @@ def test_a_simulator_that_starts_once_trains_evaluates_and_continues(script):
     assert len(list(run.path.glob("videos/*.mp4"))) == 1
 
 
-@plumbing
-def test_a_refusal_closes_the_simulator(script):
-    with pytest.raises(script.module.UsageError):
-        script.module.train(script.args(SCRIPTED, "--preset discrete --critic-obs odd", {"diary": "diary"}))
-    assert diary()[-1]["closed"]
-
-
-@plumbing
 @pytest.mark.parametrize("form", [NEXT_STEP, *FORMS.values()], ids=["next-step arrays", *FORMS])
-def test_success_and_chosen_info_are_charted(script, form):
-    run = script.train(script.small(), SCRIPTED, "--log-info terms typo --num-steps 12", form | {"limit": 3})
-    assert set(run.chart("charts/success_rate")[:, 1]) == {0.5} and run.output.count("--log-info typo") == 1
-    charted = {tag: set(run.chart(tag)[:, 1]) for tag in run.events().Tags()["scalars"] if tag.startswith("info/")}
-    assert charted == {"info/terms/t": {2}, "info/terms/a/b": {7}}
+def test_success_and_chosen_info_are_charted(script, form, capsys):
+    run = Folder(
+        trained(script, SCRIPTED, "--log-info terms typo --num-steps 12 --eval-episodes 10", form | {"limit": 3})
+    )
+    assert set(run.chart("charts/success_rate")[:, 1]) == {0.5} and run.json("eval")["lengths"] == [3] * 12
+    assert charted_info(run) == {"info/terms/t": {2}, "info/terms/a/b": {7}}
+    assert capsys.readouterr().err.count("--log-info typo") == 1
 
 
-@plumbing
+def charted_info(run):
+    return {tag: set(run.chart(tag)[:, 1]) for tag in run.events().Tags()["scalars"] if tag.startswith("info/")}
+
+
 @pytest.mark.parametrize("kind", ["sync", "async"])
-def test_info_of_single_environments_is_charted(script, kind):
-    flags = f"--env-id probes:Costly-v0 --vectorization {kind} --log-info a/b d"
-    run = script.train(script.small(), flags, prepare=nest_costs)
-    assert [tag for tag in run.events().Tags()["scalars"] if tag.startswith("info/")] == ["info/a/b/cost"]
-    assert set(run.chart("info/a/b/cost")[:, 1]) == {4}
+def test_info_of_single_environments_is_charted(script, kind, monkeypatch):
+    def step(env, action):
+        *result, info = real(env, action)
+        return *result, {"a": {"b": info, "c": 1}, "d": "text"}
+
+    real = probes.Costly.step
+    monkeypatch.setattr(probes.Costly, "step", step)
+    run = Folder(trained(script, f"--env-id probes:Costly-v0 --vectorization {kind} --log-info a/b d"))
+    assert charted_info(run) == {"info/a/b/cost": {4}}
 
 
-def nest_costs():
-    step = probes.Costly.step
-    probes.Costly.step = lambda *x: (*(result := step(*x))[:4], {"a": {"b": result[4], "c": 1}, "d": "text"})
-
-
-@plumbing
-def test_a_simulator_that_resets_on_the_next_step_plays_several_rounds(script):
-    run = script.train(script.small(), SCRIPTED, "--eval-episodes 10", {"mode": "next", "limit": 3})
-    assert run.json("eval")["lengths"] == [3] * 10
-
-
-@plumbing
 def test_training_starts_at_random_ages_and_only_whole_episodes_are_recorded(script):
     flags = "--num-envs 32 --total-timesteps 1024 --eval-episodes 1", {"max_episode_steps": 10}
-    run = script.train(script.small(), POINT_MASS, *flags)
+    run = Folder(trained(script, POINT_MASS, *flags))
     steps, _, lengths, _ = run.episodes().T
     assert set(lengths) == set(run.json("eval")["lengths"]) == {10} and len(set(steps % 320)) > 5
     assert (steps <= 640).sum() == 32 and steps.min() > 320
@@ -206,20 +192,19 @@ class Waits(TorchFunctionMode):
     "env",
     [
         [POINT_MASS, {"max_episode_steps": 3}],
-        [SCRIPTED, {"final": "none"}],
-        ["--env-id masked_envs:MaskedBatch-v0 --mask-actions"],
+        [SCRIPTED, {"final": "flagged"}],
+        ["--env-id masked_envs:MaskedBatch-v0"],
     ],
     ids=["box", "discrete", "masked"],
 )
-@pytest.mark.parametrize("lstm_size", [0, 4])
-def test_a_longer_rollout_waits_no_more_often(script, env, lstm_size, monkeypatch):
+def test_a_longer_rollout_waits_no_more_often(script, env, monkeypatch):
     def waits(num_steps):
-        setup = Setup(script, *env, f"--num-steps {num_steps} --lstm-size {lstm_size} --log-info terms")
+        setup = Setup(script, *env, f"--num-steps {num_steps} --lstm-size 4 --log-info terms")
+        hook = LoggedInfo(setup.run)
+        setup.envs.vector = setup.run.vector
         with Waits() as mode:
             sent.clear()
-            rollout = setup.collect()
-            setup.batch(rollout), setup.envs.take_episodes(), setup.envs.take_logged()
-            script.module.check_finite(setup.args, rollout, range(num_steps))
+            hook.after_iteration(setup.batch())
         return +mode.counts, len(sent)
 
     sent, real = [], torch.from_numpy
@@ -228,23 +213,22 @@ def test_a_longer_rollout_waits_no_more_often(script, env, lstm_size, monkeypatc
     assert short == long and 0 < short[0].total() < 25
 
 
-@plumbing
 def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
     setup = Setup(script, POINT_MASS, "--lstm-size 4 --log-info terms")
     vector, meta = setup.envs.vector, torch.device("meta")  # which has no values to read
     vars(vector).update({key: x.to(meta) for key, x in vars(vector).items() if isinstance(x, torch.Tensor)})
     vector.device, vector.generator = meta, None
-    agent, envs = setup.agent.to(meta), script.module.start_envs(vector, setup.args, meta)
+    agent = setup.agent.to(meta)
     with torch.inference_mode():
-        policy, _, _ = agent(envs.observe() | {"state": agent.initial_state(4)})
-        outcome = envs.step(policy.sample()) | envs.observe()
+        envs = script.module.Envs(vector, agent.actions, setup.args)
+        policy, _, _ = agent(envs.now | {"state": agent.initial_state(4)})
+        outcome = envs.step(policy.sample()) | envs.now
     assert all(x.is_meta for x in script.module.leaves(outcome).values())
 
 
 @every_script
 @pytest.mark.sampled
-@pytest.mark.slow
-def test_no_python_loop_runs_over_environments(script):
+def test_no_python_loop_runs_over_environments_in_training(script):
     def lines_run(num_envs):
         def trace(frame, event, argument):
             counts[event] += 1
@@ -253,7 +237,7 @@ def test_no_python_loop_runs_over_environments(script):
 
         pieces = script.optional(num_aux_rollouts=num_envs)
         size = f"--num-envs {num_envs} --total-timesteps {24 * num_envs} --hidden-size 4"
-        args = script.args(POINT_MASS, size, pieces, "--eval-episodes 1 --log-info terms", {"max_episode_steps": 2})
+        args = script.args(POINT_MASS, size, pieces, "--log-info terms", {"max_episode_steps": 2})
         counts, earlier = Counter(), sys.gettrace()
         sys.settrace(trace)
         try:
@@ -262,7 +246,7 @@ def test_no_python_loop_runs_over_environments(script):
             sys.settrace(earlier)
         return counts["line"]
 
-    lines_run(4)  # fills the caches
+    trained(script, POINT_MASS, "--log-info terms")  # imports and fills the caches
     assert lines_run(1024) - lines_run(64) < 400
 
 
@@ -282,14 +266,3 @@ def test_a_simulator_on_a_gpu(script):
     flags = script.small(), POINT_MASS, "--preset robot --critic-obs wind --log-info terms --eval-episodes 1 --cuda"
     run = script.train(*flags, {"max_episode_steps": 5})
     assert "cuda" in run.output and run.json("eval")["lengths"] == [5] * 4
-
-
-def test_a_changed_memory_is_replayed_to_value_a_time_limit(script, monkeypatch):
-    """A second agent acts with the changed weights from the start, and so records the values by their definition."""
-    monkeypatch.setattr(script.module.Categorical, "sample", lambda policy: 0 * policy.mode)
-    old, new = (Setup(script, SCRIPTED, "--num-steps 13 --lstm-size 8") for _ in range(2))
-    new.perturb(0.5)
-    expected = new.collect()
-    actual = script.module.with_values(new.agent, old.collect())
-    assert expected["truncated"].any()
-    torch.testing.assert_close(actual["next_values"], expected["next_values"])

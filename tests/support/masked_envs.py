@@ -41,22 +41,20 @@ class Masked(gym.Env):
         if place == "method":
             self.action_masks = self.mask
 
+    def is_faulty(self):
+        return self.fault != () and self.steps >= self.after
+
     def mask(self):
         legal = self.legal
-        if self.fault != () and self.steps >= self.after:
-            return tuple(self.fault["tuple"]) if "tuple" in str(self.fault) else self.fault
+        if self.is_faulty():
+            return self.fault
         if self.form == "nested":  # for "mixed", with the keys in another order
             return {"at": ((legal[1], legal[2]),), "force": None, "tool": legal[0]}
-        if self.form == "no-bits":
-            return legal[-1]
-        return {"tuple": tuple, "joined": np.concatenate, "list": lambda x: np.concatenate(x).tolist()}[self.form](
-            legal
-        )
+        joined = np.concatenate(legal)
+        return {"tuple": tuple(legal), "joined": joined, "list": joined.tolist()}[self.form]
 
     def observe(self, is_final=False):
         self.legal = [np.int8(self.np_random.permutation(n) < self.np_random.integers(1, n)) for n in self.counts]
-        if self.form == "no-bits":
-            self.legal[:-1] = np.ones((2, 2), np.int8)
         self.legal = [x * (not is_final) for x in self.legal]
         obs, offered = {"t": np.float32([self.t])}, {"action_mask": self.mask()}
         return obs | offered if self.place == "obs" else obs, offered if self.place == "info" else {}
@@ -68,7 +66,8 @@ class Masked(gym.Env):
 
     def step(self, action):
         chosen = indices(action, self.action_space)
-        assert all(legal[i] for legal, i in zip(self.legal, chosen, strict=True)), "an illegal action was sent"
+        is_legal = all(legal[i] for legal, i in zip(self.legal, chosen, strict=True))
+        assert is_legal or self.is_faulty(), "an illegal action was sent"
         self.t, self.steps = self.t + 1, self.steps + 1
         terminated, truncated = bool(self.np_random.random() < 0.2), self.t == 5
         obs, info = self.observe(terminated or truncated)

@@ -18,7 +18,8 @@ class Scripted(gym.vector.VectorEnv):
     """Episode e of environment i lasts 2 + (i + e) % 3 steps, which earn i + 1 each. It ends at a time limit if i + e
     is odd, and succeeds if i is. With `limit`, all last that long, and earn the action. Its outputs are refilled.
 
-    `final` is how final observations come: as a "batch" whose other rows are nonsense, as "objects", or as "none".
+    `final` is how final observations come: as a "batch" whose other rows are nonsense, as "objects", as "none",
+    or "flagged" as ManiSkill's are.
     """
 
     single_action_space = spaces.Discrete(2)
@@ -88,6 +89,12 @@ class Scripted(gym.vector.VectorEnv):
         if self.final == "batch":
             stale = {key: torch.where(self.ended.view(-1, *[1] * (x.ndim - 1)), x, x / 0) for key, x in obs.items()}
             return info | {"final_obs": self.refill(stale, "final")}
+        if self.final == "flagged":
+            reset = {
+                self.success: info[self.success] & ~self.ended,
+                "terms": info["terms"] | {"t": self.t * ~self.ended},
+            }
+            return reset | {"final_observation": obs, "final_info": info, "_final_info": self.ended}
         if self.final == "objects" and self.ended.any():  # as Gymnasium does it, the rest of `info` being the reset's
             final = np.full(self.num_envs, None)
             for i in self.ended.nonzero().flatten().tolist():
@@ -101,6 +108,11 @@ class Scripted(gym.vector.VectorEnv):
 
     def close_extras(self, **kwargs):
         self.note(closed=True)
+
+
+def scripted(num_envs, device, **kwargs):
+    """As a function gives it."""
+    return Scripted(num_envs, device=device, **kwargs)
 
 
 def same_step(num_envs, env_id, kind="sync", **kwargs):
