@@ -10,7 +10,7 @@ import numpy as np
 
 def named_numbers(info: Mapping, names: Sequence[str], prefix: str = "") -> dict[str, float]:
     """The entries that are among `names` or nested in one, under flat keys such as a/b."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for key, x in info.items():
         name = f"{prefix}{key}"
         if isinstance(x, Mapping):

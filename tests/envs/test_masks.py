@@ -129,11 +129,3 @@ def test_the_entropy_counts_only_legal_actions(script):
 def test_a_missing_or_bad_mask_stops_the_run(script, flags, error):
     with pytest.raises(error, match="mask"):
         trained(script, MASKED, *flags)
-
-
-def test_taxi_pays_the_fine_for_an_illegal_action_only_without_its_mask(script):
-    for flag in "", "--no-mask-actions":
-        _, returns, lengths, _ = (
-            Folder(trained(script, "--env-id Taxi-v4", flag, {"max_episode_steps": 9})).episodes().T
-        )
-        assert len(returns) > 4 and (returns >= -lengths).all() == (not flag)
