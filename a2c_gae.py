@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "numpy>=2", "tyro>=1", "tensorboard>=2.20",
-#                 "wandb>=0.32", "ale-py>=0.12.1", "tqdm>=4.66", "filelock>=3.16"]
+#                 "wandb>=0.32", "ale-py>=0.12.1", "tqdm>=4.66", "filelock>=3.24"]
 # ///
 """Advantage actor-critic (Mnih et al., 2016) with GAE (Schulman et al., 2016) for any Gymnasium environment.
 
@@ -321,7 +321,10 @@ class Checked(gym.Wrapper):
     def checked(self, obs: Any) -> Any:
         for path, space in self.parts.items():
             x = np.asarray(reduce(getitem, path, obs))
-            if x.shape != space.shape or not np.can_cast(x.dtype, space.dtype, "same_kind"):
+            fits = x.shape == space.shape and np.can_cast(x.dtype, space.dtype, "same_kind")
+            if fits and x.dtype != space.dtype and space.dtype.kind in "iu":
+                fits = (x.astype(space.dtype) == x).all()  # or 256 would become 0 in a byte
+            if not fits:
                 raise EnvError(f"the observation {key_of(path)} does not fit {space!s:.200}: it is {x!r:.200}")
         return obs
 
@@ -385,7 +388,8 @@ class Envs:
         outcome.update(ended=ended & valid, success=self.unknown)
         if (success := info.get("is_success", info.get("success"))) is not None:
             with suppress(TypeError, ValueError, RuntimeError):  # `info` may hold anything
-                outcome["success"] = self.column(success)
+                is_mixed = getattr(success, "dtype", None) == np.object_
+                outcome["success"] = self.column(list(map(as_number, success)) if is_mixed else success)
         for key in INFO_KEYS:
             outcome[key] = self.column(info[key]) if key in info else 0 * outcome["reward"]
         if self.args.episodic_life and "lives" in info:
@@ -1666,13 +1670,17 @@ class Run:
         self.cleanup.callback(torch.set_num_threads, self.usual_threads)
         torch.set_num_threads(1)  # orthogonal weights depend on the thread count
         if self.device.type == "cuda":
-            torch.backends.cudnn.deterministic = self.args.torch_deterministic
+            self.set_until_done(torch.backends.cudnn, "deterministic", self.args.torch_deterministic)
             for backend in torch.backends.cuda.matmul, torch.backends.cudnn:
-                backend.fp32_precision = "tf32" if self.args.tf32 else "ieee"  # type: ignore[union-attr]
+                self.set_until_done(backend, "fp32_precision", "tf32" if self.args.tf32 else "ieee")
         if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
             # By default glibc returns a CNN's activations to the system after every step, only to fault them in again.
             mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
             mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+    def set_until_done(self, settings: Any, name: str, value: Any) -> None:
+        self.cleanup.callback(setattr, settings, name, getattr(settings, name))
+        setattr(settings, name, value)
 
     def open(self, args: Args, seeds: list[int]) -> Any:
         with seeded(seeds[0]):  # for what environments draw from the global generators as they are made
