@@ -25,8 +25,8 @@ def main() -> None:
     taxi = f"--env-id Taxi-v4 --total-timesteps {STEPS} --eval-episodes 0"
     courier = f"--env-id courier:Courier-v0 --total-timesteps {STEPS} --eval-episodes 0"
     rows: dict[str, Any] = {
-        "Taxi, `ppo.py --mask-actions`": partial(ours, f"{taxi} --mask-actions"),
         "Taxi, `ppo.py`": partial(ours, taxi),
+        "Taxi, `ppo.py --no-mask-actions`": partial(ours, f"{taxi} --no-mask-actions"),
         "Taxi, MaskablePPO": peer,
         "Courier, `ppo.py`": partial(ours, courier),
     }

@@ -93,7 +93,7 @@ def connect_four(seeds: list[int]) -> None:
     print_header("Connect Four's seed", *titles)
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
-            flags = dict(env_id=CONNECT_FOUR, mask_actions=True, seed=seed, total_timesteps=CONNECT_FOUR_STEPS)
+            flags = dict(env_id=CONNECT_FOUR, seed=seed, total_timesteps=CONNECT_FOUR_STEPS)
             train(lambda step, _: step >= CONNECT_FOUR_STEPS / 10, run_dir=f"{folder}/run", **flags)
             shutil.copytree(f"{folder}/run", f"{folder}/early")
             train(run_dir=f"{folder}/run")

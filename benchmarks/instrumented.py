@@ -7,7 +7,6 @@ import json
 import re
 import sys
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,8 +51,7 @@ def turns(script: Any, args: Any) -> dict[str, float]:
 
 def floor(script: Any, args: Any) -> None:
     """The script's environments stepped alone, with random actions, in turns."""
-    with ExitStack() as cleanup:
-        step_for_ever(script.open_vector(args, list(range(args.num_envs)), cleanup), args.num_envs)
+    step_for_ever(script.make_vector(args, list(range(args.num_envs))), args.num_envs)
 
 
 def gymnasium_floor(script: Any, args: Any) -> None:
@@ -72,9 +70,14 @@ def step_for_ever(envs: Any, num_envs: int) -> None:
 
 def shares(script: Any, args: Any) -> dict[str, float]:
     """Of the training time, after three iterations in which anything is compiled."""
-    names = {"environments": (script, "call_env"), "rollout": (script, "collect"), "update": (script, "update")}
-    durations = {name: time_calls(*place) for name, place in names.items()}
+    durations = {"rollout": time_calls(script, "collect"), "update": time_calls(script, "update")}
+    real = script.make_vector
     ends: list[float] = []
+
+    def make_vector(*arguments: Any) -> Any:
+        vector = real(*arguments)
+        durations["environments"] = time_calls(vector, "step")
+        return vector
 
     def callback(step: int, metrics: Any) -> bool:
         ends.append(time.perf_counter())
@@ -83,6 +86,7 @@ def shares(script: Any, args: Any) -> dict[str, float]:
                 each.clear()
         return len(ends) > 3 and ends[-1] - ends[2] > 6
 
+    script.make_vector = make_vector
     script.train(replace(args, total_timesteps=10**9, eval_episodes=0), callback)
     return {name: sum(each) / (ends[-1] - ends[2]) for name, each in durations.items()}
 

@@ -119,8 +119,6 @@ def commit(args: argparse.Namespace) -> None:
             work = WORKLOADS[name]
             flags = [*work.flags(), *ways[way], "--total-timesteps", 1e9]
             scripts = {"now": ROOT / f"{work.script}.py", "then": earlier / f"{work.script}.py"}
-            if work.masks and b"mask_actions" not in scripts["then"].read_bytes():
-                continue
             results = contest({side: [INSTRUMENTED, "turns", x, *flags] for side, x in scripts.items()}, args.seconds)
             now, then = results["now"], results["then"]
             cells = median(now.speeds), median(then.speeds), ratio(now.speeds, then.speeds), len(now.speeds)
