@@ -11,8 +11,7 @@ import pytest
 from harness import ROOT, SCRIPTS, Folder, wait_until
 from in_process import call
 from launchers import running, started, text, toy
-from store_release_3 import CARTPOLE, COMMON, TOOLS
-from stored import unpacked
+from stored import RUN_FLAGS, SWEEP_FLAGS, unpacked
 
 from onefile_rl.launch.sweep import main
 from onefile_rl.system import count_cores
@@ -182,9 +181,9 @@ def test_ppo_gets_the_flags_of_two_files_saves_on_ctrl_c_and_continues():
 @pytest.mark.slow
 def test_a_sweep_of_release_3_is_whole_and_continues_with_its_own_script():
     shutil.copytree(unpacked("runs-0.3.0") / "sweep", "sweep")
-    script = "-- sweep/clip-coef=0.1,seed=1/ppo.py", CARTPOLE, COMMON
+    script = "-- sweep/clip-coef=0.1,seed=1/ppo.py", RUN_FLAGS
     before = Folder("sweep").contents()
-    assert "4 of 4" in sweep(TOOLS["sweep"], *script) and before.items() <= Folder("sweep").contents().items()
+    assert "4 of 4" in sweep(SWEEP_FLAGS, *script) and before.items() <= Folder("sweep").contents().items()
 
     run = Folder("sweep/clip-coef=0.3,seed=2")
     episodes = text(run.path / "episodes.csv")

@@ -17,8 +17,7 @@ import pytest
 from harness import ROOT, Folder, wait_until
 from in_process import call
 from launchers import running, started, text, toy
-from store_release_3 import CARTPOLE, COMMON, TOOLS
-from stored import unpacked
+from stored import RUN_FLAGS, STUDY_FLAGS, unpacked
 
 from onefile_rl.launch.space import Range, space_axis
 from onefile_rl.launch.tune import main
@@ -246,12 +245,12 @@ def test_ppo_from_the_space_to_the_pasted_command():
 @pytest.mark.slow
 def test_a_study_of_release_3_is_whole_and_continues_with_its_own_script_and_window():
     study = Path(shutil.copytree(unpacked("runs-0.3.0") / "study", "study"))
-    script = "-- study/search/trial-0/seed=1/ppo.py", CARTPOLE, COMMON
+    script = "-- study/search/trial-0/seed=1/ppo.py", RUN_FLAGS
     before, best_before = trials(study), text("study/best.json")
     reruns = [json.loads(text(path))["train_return"] for path in study.glob("rerun-*/*/summary.json")]
-    output = tune(TOOLS["tune"], "--no-check", *script)
+    output = tune(STUDY_FLAGS, "--no-check", *script)
     assert fresh_score(output) == pytest.approx(sum(reruns) / 2, rel=1e-4) and text("study/best.json") == best_before
 
-    tune(TOOLS["tune"], "--trials 9 --reruns 0 --no-prune --no-check", *script)
+    tune(STUDY_FLAGS, "--trials 9 --reruns 0 --no-prune --no-check", *script)
     returns = [pd.read_csv(path)["return"][-100:].mean() for path in study.glob("search/trial-8/*/episodes.csv")]
     assert trials(study)[:8] == before and trials(study)[8].value == pytest.approx(sum(returns) / 2)

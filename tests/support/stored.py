@@ -1,4 +1,7 @@
-"""What earlier releases left behind: their runs and their scripts, from the archives in tests/data."""
+"""What earlier releases left behind: their runs and their scripts, from the archives in tests/data.
+
+The programs that made the archives are tests/support/store_*.py of commit 65669a2.
+"""
 
 import atexit
 import functools
@@ -13,6 +16,14 @@ from types import ModuleType
 import torch
 
 DATA = Path(__file__).parents[1] / "data"
+
+# The flags of the stored sweep and study, and of their runs.
+SWEEP_FLAGS = "--out sweep --seeds 1 2 --grid clip-coef=0.1,0.3 --jobs 1"
+STUDY_FLAGS = "--out study --trials 8 --seeds 1 2 --reruns 2 --space ent-coef=1e-3:1e-1:log gamma=0.9,0.99 --jobs 1"
+RUN_FLAGS = (
+    "--env-id CartPole-v1 --num-envs 8 --num-steps 8 --total-timesteps 512 --hidden-size 8 --learning-rate 2e-2 "
+    "--eval-episodes 3 --eval-greedy"
+)
 
 
 @functools.cache
