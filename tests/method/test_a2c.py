@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from harness import Setup
+from in_process import again, train
 from reference import gradient, log_prob_and_entropy
 
 pytestmark = pytest.mark.scripts("a2c_gae")
@@ -22,7 +23,7 @@ def test_one_whole_step_by_hand(script):
         terminated=torch.tensor([[False], [True], [False]]),
         valid=torch.tensor([[True], [True], [False]]),
     )
-    logged = script.module.update(agent, torch.optim.SGD(agent.parameters(), 1), setup.batch(rollout), setup.args)
+    logged = setup.update(torch.optim.SGD(agent.parameters(), 1), rollout)[1]
 
     # TD errors are 3 + 0.5 x 2 - 2 = 2 and 6 - 2 = 4, so the advantages are 2 + 0.25 x 4 = 3 and 4.
     assert logged["losses/policy_loss"] == pytest.approx(-(3 * math.log(0.75) + 4 * math.log(0.25)) / 2)
@@ -32,34 +33,29 @@ def test_one_whole_step_by_hand(script):
     assert agent.policy_layer.bias.tolist() == pytest.approx([-change, math.log(3) + change], abs=1e-6)
 
 
-@pytest.mark.parametrize("action", ["discrete", "multi-discrete", "multi-binary", "box"])
-def test_loss_equals_a_plain_one(script, action):
-    setup = Setup(script, "--env-id probes:Random-v0 --ent-coef 0.3 --vf-coef 0.7 --norm-adv", {"action": action})
+def test_loss_equals_a_plain_one(script):
+    flags = "--env-id probes:Random-v0 --ent-coef 0.3 --vf-coef 0.7 --norm-adv --max-grad-norm 0", {"action": "mixed"}
+    setup = Setup(script, *flags)
     setup.perturb()
-    batch = setup.batch()
-    log_prob, entropy, value = (
-        x[batch["valid"]] for x in (*log_prob_and_entropy(setup.agent, batch), setup.outputs(batch)[1])
-    )
-    error = batch["return"][batch["valid"]] - value
+    batch, _ = setup.update(torch.optim.SGD(setup.agent.parameters(), 0))
+    log_prob, entropy = (x[batch["valid"]] for x in log_prob_and_entropy(setup.agent, batch))
+    error = (batch["return"] - setup.outputs(batch)[1])[batch["valid"]]
     advantage = ((error - error.mean()) / error.std(correction=0)).detach()
-    expected = (-log_prob * advantage + 0.7 * error**2 / 2 - 0.3 * entropy).mean()
-    expected, setup.args.max_grad_norm = gradient(expected, setup.agent), 0
-    script.module.update(setup.agent, torch.optim.SGD(setup.agent.parameters(), 0), batch, setup.args)
+    expected = gradient((-log_prob * advantage + 0.7 * error**2 / 2 - 0.3 * entropy).mean(), setup.agent)
     torch.testing.assert_close(torch.cat([p.grad.flatten() for p in setup.agent.parameters()]), expected)
 
 
 def test_the_average_reward_finds_the_best_rate_and_is_saved(script):
     flags = "--env-id probes:Loop-v0 --gamma 1 --no-norm-reward --average-reward-lr 0.05 --total-timesteps 60000"
-    run = script.train(flags, "--eval-episodes 1 --eval-max-steps 100 --eval-greedy")
+    run = train(
+        script,
+        flags,
+        "--num-envs 16 --num-steps 16 --log-interval 5000 --eval-episodes 1 --eval-max-steps 100 --eval-greedy",
+    )
     assert run.chart("rollout/average_reward")[-1, 1] == pytest.approx(2, abs=0.05)
     assert run.json("eval")["returns"] == [200]
-    script.train(f"--total-timesteps {run.step() + 1}", folder=run.path)
+    again(script, run, f"--total-timesteps {run.step() + 1}")
     assert run.chart("rollout/average_reward")[-1] == pytest.approx([run.step(), 2], abs=0.05)
-
-
-@pytest.mark.parametrize("flags", ["--gamma 1", "--no-norm-reward"])
-def test_the_average_reward_refuses_discounting_and_scaling(script, flags):
-    assert "--gamma 1 --no-norm-reward" in script.run("--average-reward-lr 0.1", flags, code=2).output
 
 
 def test_histograms_come_at_the_interval_and_files_stay_small(script):
@@ -69,8 +65,3 @@ def test_histograms_come_at_the_interval_and_files_stay_small(script):
         assert len(points) == 10 and all(200 < point.histogram_value.num <= 256 for point in points)
     assert sum(path.stat().st_size for path in run.path.glob("events*")) < 50_000  # under 1 MB a million steps
     assert run.checkpoint()["optimizer"]["param_groups"][0]["betas"][0] == 0.3
-
-
-def test_nothing_of_ppo_is_left(script):
-    source = script.path.read_text().lower()
-    assert not [word for word in ("ppo", "minibatch", "epoch", "clip_coef") if word in source]

@@ -1,141 +1,70 @@
-"""Each classic bug, planted alone in a copy of ppo.py, must fail a probe with a fitting hint."""
+"""Each classic bug, planted alone in ppo.py, must fail the test of the default suite that is named with it."""
 
-import re
-import shutil
-import subprocess
-import sys
+import importlib
 
 import pytest
-from copies import plant
+from copies import edited
 from harness import ROOT
-from stored import stored
 
-BUGS = {
-    "flipped advantage": (
-        'batch["return"] = batch["value"] + batch["advantage"]',
-        'batch["return"] = batch["value"] + batch["advantage"]; batch["advantage"] = -batch["advantage"]',
-        "discrete_action",
-        "flipped",
-    ),
-    "done flag off by one": (
-        "next_values * ~terminated",
-        "next_values * ~terminated.roll(1, 0)",
-        "discount",
-        "on its own step",
-    ),
-    "truncation as termination": (
-        "next_values * ~terminated",
-        "next_values * ~(terminated | truncated)",
-        "time_limit",
-        "treated as termination",
-    ),
-    "trace crosses a time limit": (
-        "gae_lambda * ~(terminated | truncated)",
-        "gae_lambda * ~terminated",
-        "time_limit",
-        "GAE trace stop",
-    ),
-    "wrong discount": (
-        "args.gamma * next_values",
-        "args.gamma**2 * next_values",
-        "discount",
-        "is the discount right",
-    ),
-    "reset steps trained on": (
-        """weights = batch["valid"] / batch["valid"].sum()""",
-        """weights = torch.ones_like(loss) / loss.numel()""",
-        "discount",
-        "reset steps masked",
-    ),
-    "reset steps counted": (
-        "valid.sum(1).tolist()",
-        "(valid | True).sum(1).tolist()",
-        "counted",
-        "reset steps counted",
-    ),
-    "memory not cleared": ('step["start"], state)', 'step["start"] & False, state)', "cleared", "memory cleared"),
-    "memory not cleared in acting": ("keep = ~start.unsqueeze(-1)", "keep = 1", "cleared", "memory cleared"),
-    "memory not cleared in replay": (
-        "self.cell, xs, starts,",
-        "self.cell, xs, starts & False,",
-        "replay",
-        "memory resets",
-    ),
-    "memory not carried": (
-        "choice, state = compiled",
-        "choice, _ = compiled",
-        "recalls",
-        "state carried",
-    ),
-    "normaliser not saved": (
-        "nn.Buffer(torch.zeros(size, dtype=dtype))",
-        "nn.Buffer(torch.zeros(size, dtype=dtype), persistent=False)",
-        "resumes",
-        "normaliser saved",
-    ),
-    "statistics move before the update": (
-        "batch, losses = update(",
-        "update_normalizers(agent, make_batch(rollout, rewards, args)); batch, losses = update(",
-        "replay",
-        "same observation statistics",
-    ),
-    "entropy sign": ("- args.ent_coef * entropy", "+ args.ent_coef * entropy", "entropy", "sign of the entropy"),
-    "actions not clipped": (
-        "np.fmin(np.fmax(self.centre + self.radius * x, self.low), self.high)",
-        "self.centre + self.radius * x",
-        "continuous_action",
-        "illegal action",
-    ),
-    "action offset ignored": ('x.astype(int) + getattr(space, "start", 0)', "x", "discrete_action", "illegal action"),
-    "environments not seeded": ("call_env(vector.reset, seed=seeds)", "vector.reset()", "seed_repeats", "both seeded"),
-    "episode counters not reset": (
-        "self.scores[self.start] = 0",
-        "pass",
-        "counted",
-        "counters reset",
-    ),
-    "scaled rewards clipped": (
-        "rewards / torch.max(statistics.std, torch.max(statistics.peak, largest_reward) / 10)",
-        "(rewards / self.statistics.std).clamp(-10, 10)",
-        "rare_reward",
-        "clipped to the same",
-    ),
-    "offset lost": ("self.dtype = np.float64", "pass", "offset_and_scale", "cast to float32"),
-    "one bound ignored": ("np.clip(0, self.low + 1, self.high - 1)", "0", "half_open", "all lie outside"),
-    "optimiser not restored": ("part.load_state_dict(stored[name])", "pass", "resumes", "optimiser restored"),
+BUGS = {  # a test and its case; then for each bug, the right text and the wrong one
+    ("test_advantages", "test_gae_equals_its_definition"): {
+        "a time limit terminates": ("next_values * ~terminated", "next_values * ~(terminated | truncated)"),
+        "the trace crosses a time limit": ("gae_lambda * ~(terminated | truncated)", "gae_lambda * ~terminated"),
+        "the end is off by one": ("next_values * ~terminated", "next_values * ~terminated.roll(1, 0)"),
+    },
+    ("test_loss", "test_loss_equals_a_plain_one", "mixed", "--clip-vloss --lstm-size 8"): {
+        "the entropy's sign": ("- args.ent_coef * entropy", "+ args.ent_coef * entropy"),
+        "the optimistic clip": ("-torch.min(ratio", "-torch.max(ratio"),
+        "reset steps are trained on": ("(weights * loss).sum()", "loss.mean()"),
+    },
+    ("test_rollouts", "test_memory_reaches_the_final_observation_and_no_further"): {
+        "the state is never reset": ('step["start"], state)', 'step["start"] & False, state)'),
+        "the last action outlives its episode": ('["last_action"]) * ~step["start"].unsqueeze(-1)', '["last_action"])'),
+    },
+    ("test_rollouts", "test_replay_equals_acting", 0.4, "multi-discrete"): {
+        "the replay resets a step late": ("self.replay(x, start,", "self.replay(x, start.roll(1, 0),"),
+        "the replay starts from zeros": ("recorded[0]", "0 * recorded[0]"),
+    },
+    ("test_normalizers", "test_statistics_equal_those_of_all_the_data", False): {
+        "the variance ignores a moving mean": ("share * shift.square()", "0"),
+    },
+    ("test_normalizers", "test_rewards_are_scaled_by_the_spread_of_discounted_returns_or_clipped_to_signs"): {
+        "the discounted sum crosses episodes": ('~rollout["start"][:-1]', 'torch.ones_like(rollout["valid"])'),
+    },
+    ("test_normalizers", "test_the_update_sees_the_statistics_that_acting_saw"): {
+        "statistics move before the update": (
+            "batch, losses = update(",
+            "update_normalizers(agent, make_batch(rollout, rewards, args)); batch, losses = update(",
+        ),
+    },
+    ("test_resume", "test_everything_continues"): {
+        "the weights are not loaded": ("load_weights(agent, self.source)", "pass"),
+        "the optimiser is not restored": ("part.load_state_dict(self.stored[name])", "pass"),
+        "the statistics are not saved": ("4, size, dtype=torch.float64))", "4, size).double(), persistent=False)"),
+    },
+    ("test_resume", "test_logs_are_cut_back_after_a_kill_even_where_there_is_no_flock", None): {
+        "episodes are not cut back": ("self.csv.truncate(kept_size)", "pass"),
+        "charts are not cut back": ("purge_step=", "purge_step=None and "),
+    },
 }
-
-
-def run_probes(path, *options):
-    command = [sys.executable, "-m", "pytest", f"--script={path}", "-p", "no:cacheprovider", *options]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-
-
-def test_every_bug_still_has_its_place(tmp_path):
-    for old, new, *_ in BUGS.values():
-        compile(plant(old, new, tmp_path / "planted.py").read_text(), "planted.py", "exec")
+TESTS = {bug: test for test, bugs in BUGS.items() for bug in bugs}
 
 
 @pytest.mark.exhaustive
-def test_a_copy_with_other_names_passes(tmp_path):
-    source = (ROOT / "ppo.py").read_text()
-    source = re.sub(r"\b(compute_gae|ppo_loss|Agent|Args|parse_args|collect|Run|train)\b(?!=)", r"my_\1", source)
-    (tmp_path / "my copy.py").write_text(source)
-    result = run_probes(tmp_path / "my copy.py")
-    assert result.returncode == 0 and "19 passed" in result.stdout, result.stdout
+@pytest.mark.parametrize("bug", TESTS)
+def test_the_suite_catches(bug, monkeypatch):
+    file, name, *case = TESTS[bug]
+    for folder in ROOT / "tests/method", ROOT / "tests/runs", ".":
+        monkeypatch.syspath_prepend(folder)
+    script = edited(BUGS[TESTS[bug]][bug], path=f"planted_{list(TESTS).index(bug)}.py")
+    tests = importlib.import_module(file)
+    monkeypatch.setattr(tests, "ppo", script.module, raising=False)
+    with pytest.raises(AssertionError) as failure:
+        getattr(tests, name)(*[script] * (file != "test_advantages"), *case)
+    print(f"{bug}: {failure.value!s:.200}")
+    assert "exited with" not in str(failure.value), "a crash is not the catch that is meant"
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("run", ["ppo-box", "two-ranks", "ppg-detach", "a2c-lstm"])
-def test_a_copy_of_a_released_script_passes(run, tmp_path):
-    (released,) = (stored(1) / run).glob("*.py")
-    result = run_probes(shutil.copy(released, tmp_path / "released.py"))
-    assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("bug", BUGS)
-def test_the_probes_catch_and_name(bug, tmp_path):
-    old, new, probe, hint = BUGS[bug]
-    result = run_probes(plant(old, new, tmp_path / "planted.py"), "-k", probe)
-    assert result.returncode == 1 and hint in result.stdout, result.stdout
+def test_every_bug_still_has_its_place():
+    for bug, test in TESTS.items():
+        compile(edited(BUGS[test][bug]).path.read_text(), "my_ppo.py", "exec")

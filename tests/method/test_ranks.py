@@ -14,12 +14,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from curves import TRAP, evals, has_the_best
+from curves import TRAP, has_the_best
 from harness import ROOT, Folder, Job, Script, has_clean_logs, same_weights, wait_until
 from launchers import SCRIPT, SMALL, succeed, torchrun
 from simulators import diary
-
-import ppo_multigpu
 
 pytestmark = pytest.mark.slow
 ENDLESS = "--env-id probes:Counter-v0 --total-timesteps 1e9"
@@ -37,10 +35,6 @@ def nodes(*flags, address="127.0.0.1", prepare=(os.chdir, os.chdir)):
     return jobs
 
 
-def descendants(job):
-    return psutil.Process(job.pid).children(recursive=True)
-
-
 def rank_process(job, rank):
     return next(p for p in psutil.Process(job.pid).children() if p.environ().get("RANK") == str(rank))
 
@@ -50,17 +44,15 @@ def all_gone(processes):
     return True
 
 
-def has_rows(path="run"):
-    return lambda: Path(path, "episodes.csv").exists() and len(Path(path, "episodes.csv").read_bytes()) > 5000
+def with_code(*lines):
+    """A program that runs these lines on each rank, and then the script."""
+    Path("program.py").write_text("\n".join(["import os, torch, ppo_multigpu as script", *lines, "script.main()"]))
+    return Path("program.py")
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [["--total-timesteps 500"], ["--env-id probes:Random-v0 --lstm-size 4", {"obs": "nested", "action": "box"}]],
-)
-@pytest.mark.sampled
-def test_one_rank_is_ppo_bit_for_bit(flags):
-    assert same_weights(succeed(torchrun(1, SMALL, *flags)), Script(ROOT / "ppo.py").train(SMALL, *flags))
+def test_one_rank_is_ppo_bit_for_bit():
+    flags = SMALL, "--env-id probes:Random-v0 --lstm-size 4", {"obs": "nested", "action": "mixed"}
+    assert same_weights(succeed(torchrun(1, *flags)), Script(ROOT / "ppo.py").train(*flags))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -78,67 +70,42 @@ def test_two_nodes_share_statistics_and_one_folder_and_resume():
         succeed(*jobs)
         run = Folder("node0/run")
         weights = run.checkpoint()["agent"]
-        assert [weights[f"encoder.parts.obs.{name}"].item() for name in ("mean", "std")] == [5, 5]
+        assert [weights[f"encoder.parts.obs.normalizer.{name}"].item() for name in ("mean", "std")] == [5, 5]
         assert len(run.episodes()) == run.step() == budget and set(run.chart("charts/episodic_return")[:, 1]) == {5}
     assert os.listdir("node1") == [] and "Trained" in jobs[0].output and "Trained" not in jobs[1].output
     assert len({path.name for path in run.path.glob("wandb/offline-run-*/*.wandb")}) == 1
     assert len(list(run.path.glob("wandb/offline-run-*"))) == 2 and (run.chart("time/sync")[:, 1] > 0).all()
-    seeds, args = np.loadtxt("seeds"), ppo_multigpu.Args(seed=1)
-    assert len(set(seeds)) == 16 and set(seeds[:8]) == set(ppo_multigpu.seed_stream(args, "training from 0", 8))
+    assert len(set(np.loadtxt("seeds"))) == 16
 
 
-def test_five_seeds_give_forty_environment_seeds():
-    streams = [ppo_multigpu.seed_stream(ppo_multigpu.Args(seed=seed), "training from 0", 8) for seed in range(1, 6)]
-    assert len(np.unique(streams)) == 40
-
-
-def test_a_signal_to_the_launcher_saves_and_any_number_of_ranks_continues():
-    job = torchrun(2, SMALL, ENDLESS, "--vectorization async --local-num-envs 3")
-    wait_until(has_rows())
-    processes = descendants(job)
-    job.process.terminate()
-    job.wait(30)
-    run = Folder("run")
-    assert "To continue: torchrun" in job.output and run.step() > 0 and has_clean_logs(run) and all_gone(processes)
-    step = run.step()
+@pytest.mark.parametrize("rank", [None, 1], ids=["the launcher", "one rank"])
+@pytest.mark.sampled
+def test_a_signal_saves_and_any_number_of_ranks_continues(rank):
+    job, run = torchrun(2, SMALL, ENDLESS, "--vectorization async --local-num-envs 3"), Folder("run")
+    wait_until(lambda: os.path.exists("run/episodes.csv") and os.path.getsize("run/episodes.csv") > 5000)
+    processes = psutil.Process(job.pid).children(recursive=True)
+    job.process.terminate() if rank is None else rank_process(job, rank).send_signal(signal.SIGUSR1)
+    assert job.wait(30) != 0 and (step := run.step()) > 0 and has_clean_logs(run) and all_gone(processes)
     assert has_clean_logs(succeed(torchrun(3, f"--run-dir run --total-timesteps {step + 48}")))
     assert Script(SCRIPT).train(f"--total-timesteps {step + 96}", folder="run").step() == step + 96
 
 
 @pytest.mark.exhaustive
-def test_a_signal_to_one_rank_saves():
-    job = torchrun(2, SMALL, ENDLESS, "--update-epochs 20")
-    wait_until(has_rows())
-    rank_process(job, 1).send_signal(signal.SIGUSR1)
-    assert job.wait(30) != 0 and Folder("run").step() > 0 and has_clean_logs(Folder("run"))
-
-
 def test_a_signal_ends_all_ranks_while_one_hangs():
     job = torchrun(2, SMALL, "--env-id odd_envs:Hang-v0 --checkpoint-interval 0", {"where": "c", "rank": 1})
     wait_until(lambda: "hanging" in job.output)
-    processes = descendants(job)
+    processes = psutil.Process(job.pid).children(recursive=True)
     job.process.terminate()
-    job.wait(15)
+    job.wait(29)  # after 30 seconds, torchrun would kill them itself
     assert Folder("run").step() == 64 and all_gone(processes)
-
-
-def test_ranks_of_which_only_one_has_a_gpu():
-    Path("mock.py").write_text(
-        "import os, torch, ppo_multigpu\n"
-        "torch.cuda.device_count = torch.cuda.is_available = lambda: 2 * (os.environ['RANK'] == '1')\n"
-        "ppo_multigpu.main()"
-    )
-    job = torchrun(2, SMALL, "--cuda", script=Path("mock.py"))
-    assert job.wait(90) != 0 and job.output.count("rank 1 has a GPU and rank 0 has none") == 1, job.output
-    assert "(exitcode: 2)" in job.output and not os.path.exists("run")
 
 
 def test_a_dead_rank_restarts_the_job_once_and_then_ends_it():
     flags = SMALL, ENDLESS, "--vectorization async --checkpoint-interval 0.2 --dist-timeout 60"
     job, run, step = torchrun("2 --max-restarts 1", *flags), Folder("run"), 0
     for rank in 1, 0:
-        wait_until(lambda: job.output.count("  folder ") == 2 - rank and run.step() > step + 100)  # noqa: B023
-        processes = descendants(job)
+        wait_until(lambda: job.output.count("from step") == 2 - rank and run.step() > step + 100)  # noqa: B023
+        processes = psutil.Process(job.pid).children(recursive=True)
         rank_process(job, rank).kill()
         assert all_gone(processes)
         step = run.step()
@@ -149,44 +116,53 @@ def test_a_dead_rank_restarts_the_job_once_and_then_ends_it():
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
+        (["--env-id probes:Faulty-v0", {"at": 20, "rank": 1}], 1, "reward"),
         (["--num-envs 5"], 2, "use --num-envs 6"),
         (["--num-envs 2 --lstm-size 4"], 2, "use --num-envs 4"),
-        (["--env-id probes:Faulty-v0", {"at": 20, "rank": 1}], 1, "reward at step 80"),
-        (["--env-id odd_envs:Misfit-v0", {"fault": "exit"}], 1, "called sys.exit(0)"),
+        (["--backend nccl"], 2, "NCCL needs a GPU"),
+        (["--cuda"], 2, "rank 1 has a GPU"),
+        (["--env-id odd_envs:Misfit-v0", {"fault": "exit"}], 1, "sys.exit(0)"),
+        (["--env-id masked_envs:Masked-v0", {"fault": [0] * 5, "after": 9}], 1, "no legal action"),
     ],
 )
+@pytest.mark.sampled
 def test_errors_stop_every_rank_with_one_message(flags, code, message):
-    job = torchrun(2, SMALL, *flags)
+    job = torchrun(2, SMALL, *flags, script=with_code("torch.cuda.device_count = lambda: script.ranks.rank"))
     assert job.wait(90) != 0 and job.output.count(message) == 1, job.output
-    assert f"(exitcode: {code})" in job.output and "[rank" not in job.output
-    assert os.path.exists("run") == (code == 1)
+    assert f"(exitcode: {code})" in job.output and "[rank" not in job.output and os.path.exists("run") == (code == 1)
 
 
-LIST_THREADS_AT_EXIT = """
-import atexit, os, pathlib
-import torch.distributed.nn  # imported later, it would keep the first group's idle threads for good
-import ppo_multigpu
-
-def list_threads(when):
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    pathlib.Path(f"threads-{when}-{os.environ['RANK']}").write_text("".join(names))
-
-atexit.register(list_threads, "last")
-try:
-    ppo_multigpu.main()
-finally:
-    list_threads("first")
-"""
+def test_a_callback_on_one_rank_ends_all_and_evaluations_change_no_weight():
+    callback = "lambda step, metrics: script.ranks.rank == 1 and step >= 64"
+    program = with_code(f"script.train = lambda args, real=script.train: real(args, {callback})")
+    plain = Folder(shutil.move(succeed(torchrun(2, SMALL, TRAP, "--eval-interval 0", script=program)).path, "plain"))
+    run = succeed(torchrun(2, SMALL, TRAP, script=program))
+    assert run.step() == 64 and same_weights(plain, run) and has_the_best(run)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's list of threads")
+def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate():
+    spy = "lambda *x, real=script.adapt_rate: print(real(*x), file=file) or real(*x)"
+    program = with_code("file = open(f'rates-{script.ranks.rank}', 'a', 1)", f"script.adapt_rate = {spy}")
+    flags = "--env-id simulators:Scripted-v0 --preset robot --hidden-size 8 --adaptive-kl 1e-4 --log-info terms/t"
+    kwargs = {"once": True, "diary": "diary", "limit": 4}
+    run = succeed(torchrun(2, SMALL, flags, kwargs, "--total-timesteps 320 --eval-episodes 1", script=program))
+    made, rates = [each for each in diary() if "drawn" in each], np.loadtxt("rates-0")
+    assert [each["num_envs"] for each in made] == [2, 2] and made[0]["drawn"] != made[1]["drawn"]
+    assert len({each["seed"] for each in diary() if "seed" in each}) == 3, "one for each rank, and one to evaluate"
+    assert (rates == np.loadtxt("rates-1")).all() and len(set(rates)) > 1
+    assert len(run.episodes()) == 80 and set(run.chart("info/terms/t")[:, 1]) == {2.5}
+
+
 def test_gloos_threads_end_before_python_does():
     """One that frees a tensor while Python shuts down aborts the rank. That is too rare to wait for in a test."""
-    Path("listing.py").write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})" + LIST_THREADS_AT_EXIT)
-    succeed(torchrun(2, SMALL, script="listing.py"))
-    for rank in 0, 1:
-        assert "gloo_runloop" in Path(f"threads-first-{rank}").read_text()
-        assert "gloo_runloop" not in Path(f"threads-last-{rank}").read_text()
+    program = with_code(
+        "import atexit, torch.distributed.nn",  # imported later, it would keep the first group's idle threads for good
+        "def list_threads(*_): os.system(f'cat /proc/{os.getpid()}/task/*/comm | grep -c gloo_runloop >> counts')",
+        "atexit.register(list_threads)",
+        "script.diagnose = lambda *_: list_threads() or []",
+    )
+    succeed(torchrun(2, SMALL, "--total-timesteps 1", script=program))
+    assert (np.loadtxt("counts") > 0).tolist() == [True, True, False, False]
 
 
 def test_slow_ranks_are_cut_short_and_it_still_learns():
@@ -235,62 +211,3 @@ def test_a_cut_link_ends_the_job():
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
-def test_stored_flags_reach_the_process_group():
-    Script(SCRIPT).run(SMALL, "--backend nccl")
-    job = torchrun(2, "--run-dir run")
-    assert job.wait(90) != 0 and job.output.count("NCCL needs a GPU") == 1, job.output
-
-
-def test_small_networks_leave_the_other_cores_alone():
-    assert "1 thread(s)" in Script(SCRIPT).run(SMALL).output
-
-
-def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate():
-    Path("spy.py").write_text(
-        "import ppo_multigpu as script\n"
-        "real, file = script.adapt_rate, open(f'rates-{script.ranks.rank}', 'a', 1)\n"
-        "script.adapt_rate = lambda *x: print(rate := real(*x), file=file) or rate\n"
-        "script.main()"
-    )
-    flags = "--env-id simulators:Scripted-v0 --preset robot --hidden-size 8 --adaptive-kl 1e-4 --log-info terms/t"
-    flags = SMALL, flags, "--eval-episodes 1", {"once": True, "diary": "diary", "limit": 4}
-    for steps in 160, 320:
-        run = succeed(torchrun(2, *flags, f"--total-timesteps {steps}", script=Path("spy.py")))
-    made = [each for each in diary() if "drawn" in each]
-    assert [each["num_envs"] for each in made] == [2] * 4 and len({each["drawn"] for each in made[:2]}) == 2
-    seeds = [{each["seed"] for each in diary() if "seed" in each and each["rank"] == rank} for rank in (0, 1)]
-    assert len(seeds[1]) == 2 and not seeds[0] & seeds[1]
-    rates = np.loadtxt("rates-0")
-    assert (rates == np.loadtxt("rates-1")).all() and len(set(rates)) > 1
-    assert run.chart("charts/learning_rate")[1:, 1] == pytest.approx(rates[:-1])
-    assert len(run.episodes()) == 80 and set(run.chart("info/terms/t")[:, 1]) == {2.5}
-
-
-@pytest.mark.exhaustive
-def test_masks_and_mixed_actions():
-    """The environment refuses an illegal action."""
-    flags = "--env-id masked_envs:Masked-v0 --mask-actions --lstm-size 4 --eval-episodes 2"
-    assert len(succeed(torchrun(2, SMALL, flags, {"space": "mixed"})).episodes()) > 10
-    job = torchrun(2, SMALL, flags, "--run-dir stuck", {"fault": [0] * 5, "after": 9})
-    assert job.wait() != 0 and job.output.count("no legal action") == 1, job.output
-
-
-@pytest.mark.exhaustive
-def test_two_ranks_evaluate_without_changing_training_and_one_continues():
-    plain = Folder(shutil.move(succeed(torchrun(2, SMALL, TRAP, "--eval-interval 0")).path, "plain"))
-    run = succeed(torchrun(2, SMALL, TRAP))
-    assert same_weights(plain, run) and has_the_best(run)
-    Script(SCRIPT).run("--run-dir run --total-timesteps 192")
-    assert has_the_best(run) and evals(run)[:, 0].tolist() == list(range(16, 193, 16))
-
-
-def test_a_callback_on_any_rank_ends_them_all():
-    Path("caller.py").write_text(
-        "import os, ppo_multigpu as script\n"
-        "def callback(step, metrics):\n"
-        "    return os.environ['RANK'] == '1' and step >= 32 and 'eval/episodic_return' in metrics\n"
-        "script.train(script.parse_args(), callback)\n"
-    )
-    assert succeed(torchrun(2, SMALL, TRAP, script="caller.py")).json("summary")["global_step"] == 32

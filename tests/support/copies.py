@@ -61,20 +61,6 @@ def train_with_a_stop(script, steps, *flags):
     return run
 
 
-EDITS = {
-    "the loss": ("- args.ent_coef * entropy", "- 2 * args.ent_coef * entropy"),
-    "a layer": ("layers.append(init(", "layers.append(nn.LayerNorm(inputs))\n        layers.append(init("),
-    "no weight": ("}[args.activation]", '}["elu"]'),
-}
-
-
-def named_copy(name, edit):
-    source, (old, new) = (ROOT / "ppo.py").read_text(), EDITS[edit]
-    assert old in source
-    Path(name).write_text(source.replace(old, new, 1))
-    return Script(name)
-
-
 def imported(script):
     """A copy as a module of its own, whatever has been imported under its name before."""
     spec = importlib.util.spec_from_file_location(f"copy_{secrets.token_hex(4)}", script.path)

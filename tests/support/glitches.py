@@ -4,9 +4,7 @@ import json
 import os
 
 import gymnasium as gym
-import numpy as np
 from gymnasium import spaces
-from probes import Probe
 
 
 class Glitchy(gym.Wrapper):
@@ -28,19 +26,6 @@ class Glitchy(gym.Wrapper):
         return obs, self.scale * reward, *rest
 
 
-class Rounded(Probe):
-    """Its second feature is 1, apart from rounding."""
-
-    observation_space = spaces.Box(-2, 2, (2,))
-
-    def observation(self):
-        angle = np.float32(self.np_random.random())
-        return np.array([angle, np.sin(angle) ** 2 + np.cos(angle) ** 2])
-
-    def outcome(self, action):
-        return 0, True
-
-
 class Keyed(gym.Env):
     """Its parts are alike, so the weights fit them in any order. The variable TASK says which task it is."""
 
@@ -59,5 +44,4 @@ class Keyed(gym.Env):
 
 
 gym.register("Glitchy-v0", lambda **kwargs: Glitchy(**kwargs))
-gym.register("Rounded-v0", Rounded)
 gym.register("Keyed-v0", Keyed)

@@ -1,7 +1,6 @@
 """Environments that break their contract, or keep it in an unusual way. Use them as `--env-id odd_envs:Misfit-v0`."""
 
 import ctypes
-import multiprocessing
 import os
 import random
 import sys
@@ -118,11 +117,6 @@ class Global(Probe):
         return reward, True
 
 
-class Threaded(Probe):
-    def outcome(self, action):
-        return (torch.ones(400, 400) @ torch.ones(400, 400)).exp().isinf().sum().item(), True
-
-
 class Simulator(Probe):
     """With `rule` "one", a process can hold only one; with "all", closing one ends them all."""
 
@@ -165,38 +159,7 @@ class Hang(Probe):
         return 1, False
 
 
-class TwoPartError(Exception):
-    def __init__(self, first, second):
-        super().__init__(f"{first}-{second}")  # so it pickles, and then cannot be loaded
-
-
-class FailsInWorker(Probe):
-    def __init__(self, fault, when):
-        self.fault = fault if multiprocessing.current_process().daemon else None
-        if when == "start":
-            self.fail()
-
-    def fail(self):
-        if self.fault == "raise":
-            return 1 / 0
-        if self.fault == "unpicklable":
-            raise TwoPartError("two", "part")
-        if self.fault == "exit":
-            sys.exit(0)
-        if self.fault == "vanish":
-            os._exit(0)
-        if self.fault == "kill":
-            os.kill(os.getpid(), 9)
-        if self.fault == "spaces":
-            self.action_space = spaces.Discrete(3)
-
-    def outcome(self, action):
-        if self.t == 20:
-            self.fail()
-        return 1, False
-
-
-for kind in Misfit, Arrays, Global, Threaded, Simulator, Hang:
+for kind in Misfit, Arrays, Global, Simulator, Hang:
     gym.register(f"{kind.__name__}-v0", kind)
 for kind in Misfit, Arrays:
     gym.register(f"Native{kind.__name__}-v0", vector_entry_point=Batched, kwargs={"kind": kind})

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from onefile_rl.check.envs import Bandit, Constant, Fresh, Probe  # noqa: F401  (tests use them from here)
+from onefile_rl.check.envs import Bandit, Constant, Probe  # noqa: F401  (tests use them from here)
 
 
 def as_arrays(action):
@@ -77,11 +77,7 @@ class Lock(Probe):
 class Counter(Probe):
     """Every episode has a return of its own, so that a repeated row shows. Action 1 earns 1 more."""
 
-    def __init__(self, delay=0.0):
-        self.delay = delay
-
     def outcome(self, action):
-        time.sleep(self.delay)
         return int(action) + 1e-3 * self.np_random.random(), True
 
 
@@ -97,16 +93,7 @@ class Faulty(Probe):
 
     def outcome(self, action):
         self.steps += 1
-        if self.steps != self.at:
-            return 1, False
-        if self.fault == "exception":
-            raise ZeroDivisionError("a bug in the environment")
-        if self.fault == "death":
-            os._exit(9)
-        if self.fault == "hang":
-            print("hanging", flush=True)
-            time.sleep(60)
-        return {"reward": np.nan, "huge": 1e30}.get(self.fault, 1), False
+        return {"reward": np.nan, "huge": 1e30}.get(self.fault, 1) if self.steps == self.at else 1, False
 
 
 class Ranked(Probe):
@@ -264,7 +251,7 @@ class Playback(Random):
         return 0, self.t == 4
 
 
-for probe in [*Probe.__subclasses__(), Playback, Rare, Fresh]:
+for probe in [*Probe.__subclasses__(), Playback, Rare]:
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
 gym.register("BlindCartPole-v0", BlindCartPole, max_episode_steps=500)
 gym.register("Staircase-v0", vector_entry_point=Staircase)

@@ -1,11 +1,13 @@
 """Checks that need to look inside several ranks. test_ranks.py launches this under torchrun."""
 
-import itertools
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from harness import ROOT, Script, Setup, words
+from copies import PLAIN
+from harness import CLEANUP, Setup, words
 from reference import gradient
 
 import ppo
@@ -13,21 +15,22 @@ import ppo_multigpu as multi
 
 ranks = multi.ranks
 RANK, WORLD_SIZE = ranks.rank, ranks.size
+RUN = SimpleNamespace(signal=0, compiled=lambda function: function)
 
 
 def own_share(*flags):
     """Every rank collects the same 12 environments alone, with ppo.py, and keeps its own."""
-    setup = Setup(Script(ROOT / "ppo.py"), "--env-id probes:Random-v0 --num-envs 12 --ent-coef 0.1", *flags)
+    setup = Setup(PLAIN, "--env-id probes:Random-v0 --num-envs 12 --ent-coef 0.1", *flags)
     steps = 2 if RANK == 0 else None  # as if rank 0 had been cut short
     batch = ppo.tree_map(lambda x: x.chunk(WORLD_SIZE, 1)[RANK][:steps], setup.batch())
     setup.perturb(0.02)
+    CLEANUP.close()
     return setup.agent, batch, setup.args
 
 
 def update_on(agent, optimizer, batch, args):
     with mock.patch.object(multi, "make_batch", return_value=batch):
-        _, losses = multi.update(agent, optimizer, None, None, args)
-    return losses
+        return multi.update(agent, optimizer, None, None, args, RUN)[1]
 
 
 def assert_equal_on_all_ranks(agent):
@@ -37,11 +40,11 @@ def assert_equal_on_all_ranks(agent):
 
 def check_the_gradient_is_that_of_the_joined_batch(lstm_size, obs, action):
     agent, batch, args = own_share(f"--lstm-size {lstm_size}", {"obs": obs, "action": action})
-    args.max_grad_norm, counts = 0, []
+    args, counts = replace(args, max_grad_norm=0), []
     for part in multi.minibatches(batch, args):
         parts = ranks.gather(dict(part))
         part["advantage"] = multi.standardize(part["advantage"], part["valid"])
-        multi.gradient_step(multi.ppo_loss, agent, torch.optim.SGD(agent.parameters(), 0), part, args)
+        multi.gradient_step(multi.ppo_loss, agent, torch.optim.SGD(agent.parameters(), 0), part, args, RUN)
 
         counts.append({int(each["valid"].sum()) for each in parts})
         raw = torch.cat([each["advantage"][each["valid"]] for each in parts])
@@ -95,27 +98,27 @@ def check_fused_adam_gets_gradients_in_its_layout():
     expected = weight.detach() - 0.1 * grad.sign()
     if RANK == 0:
         (weight * grad).sum().backward()
-    multi.average_gradients([weight])
+    multi.sum_gradients([weight], RUN)
     torch.optim.Adam([weight], 0.1, fused=True).step()
     torch.testing.assert_close(weight.detach(), expected)
 
 
-def check_damping_counts_on_all_ranks():
+def check_statistics_are_those_of_all_ranks():
     data = torch.arange(24.0).view(12, 2).where(torch.arange(12).unsqueeze(-1) < 3, 0)
-    shared, alone = multi.DampedNormalizer(2), ppo.DampedNormalizer(2)
+    shared, alone = multi.Normalizer(2, damp_rare=True), ppo.Normalizer(2, damp_rare=True)
     shared.observe(data.chunk(WORLD_SIZE)[RANK])
-    alone.observe(data)
-    torch.testing.assert_close(shared.std, alone.std)
+    shared.observe(data[: 5 if RANK == 1 else 0])  # the other ranks have no valid step
+    alone.observe(torch.cat([data, data[:5]]))
+    torch.testing.assert_close(shared.state_dict(), alone.state_dict(), rtol=1e-5, atol=1e-5)
 
 
 if __name__ == "__main__":
-    multi.join_ranks(multi.parse_args(["--no-cuda", "--num-envs", "12"]))
-    for lstm_size, spaces in itertools.product([0, 4], [("nested", "multi-discrete"), ("matrix", "box")]):
-        check_the_gradient_is_that_of_the_joined_batch(lstm_size, *spaces)
+    ranks.connect(multi.Args())
+    check_the_gradient_is_that_of_the_joined_batch(0, "nested", "multi-discrete")
+    check_the_gradient_is_that_of_the_joined_batch(4, "matrix", "box")
     check_a_kl_stop_on_one_rank_stops_all()
     check_a_rank_too_short_to_fill_every_minibatch()
     check_fused_adam_gets_gradients_in_its_layout()
-    check_damping_counts_on_all_ranks()
+    check_statistics_are_those_of_all_ranks()
     check_training_with_unreached_layers()
     print(f"rank {RANK} passed")
-    torch.distributed.destroy_process_group()

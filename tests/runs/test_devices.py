@@ -1,0 +1,115 @@
+"""Threads, and what a GPU would do, as far as a stand-in for one can tell."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from harness import Setup, refused, same_weights
+from in_process import again, train
+from stand_in import DEVICE, as_the_gpu
+
+pytestmark = [pytest.mark.scripts("ppo"), pytest.mark.filterwarnings("ignore:.*to a meta parameter")]
+RANDOM = "--env-id probes:Random-v0"
+TASKS = {
+    "nested": (RANDOM, "--lstm-size 4", {"obs": "nested", "action": "mixed"}),
+    "picture": (RANDOM, "--episodic-life", {"obs": "picture", "action": "box"}),
+    "masks": ("--env-id Taxi-v4 --log-info prob",),
+    "simulator": ("--env-id simulators:OnADevice --lstm-size 4 --critic-obs secret --log-info terms",),
+    "simulator on the host": ("--env-id simulators:Scripted-v0", {"tensors": False, "final": "objects"}),
+    "self-play": ("--env-id small_games:Nim --lstm-size 4",),
+}
+
+
+def test_the_stand_in_refuses_mixed_devices_and_counts(script):
+    with as_the_gpu(script.module) as counts:
+        x = torch.ones(2).to(DEVICE)
+        with pytest.raises(RuntimeError, match="two devices"):
+            x + torch.ones(2)
+        assert x.sum().item() == 2 and x.cpu().tolist() == [1, 1]
+    assert counts == {"blocking upload": 1, "read": 1, "download": 1}
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg", "a2c_gae")
+@pytest.mark.parametrize("task", TASKS)
+def test_a_device_trains_continues_and_evaluates_as_the_cpu_does(script, task, monkeypatch):
+    def results(*flags):
+        run = train(script, *TASKS[task], "--total-timesteps 32 --hidden-size 8 --learning-rate 1e-3", *flags)
+        again(script, run, "--total-timesteps 96 --eval-episodes 2 --eval-max-steps 6")
+        return run.json("eval"), run.checkpoint()["agent"]
+
+    # The LSTM rounds otherwise on a device, and PPG's epsilon would let Adam take full steps on that difference.
+    monkeypatch.setattr(torch.optim, "Adam", lambda *x, real=torch.optim.Adam, **y: real(*x, **y | {"eps": 1e-5}))
+    expected = results("--env-id simulators:Scripted" * (task == "simulator"))
+    with as_the_gpu(script.module) as counts:
+        torch.testing.assert_close(results("--cuda"), expected, atol=1e-4, rtol=1e-4)
+    assert counts["download"]
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu")
+@pytest.mark.parametrize(("task", "waits"), [("simulator", 0), ("picture", 1), ("masks", 1)])
+def test_a_step_waits_only_for_an_action_that_the_host_needs_and_a_gradient_step_never(script, task, waits):
+    def count_waits(flags):
+        with as_the_gpu(script.module) as counts:
+            setup = Setup(script, *TASKS[task], "--cuda --hidden-size 4", flags)
+            counts.clear()
+            setup.update(torch.optim.Adam(setup.agent.parameters(), fused=True))
+            return counts.total() - counts["upload"]
+
+    assert count_waits("--num-steps 20 --num-minibatches 4") - count_waits("--num-steps 10") == 10 * waits
+
+
+def test_a_simulator_on_a_device_without_float64(script):
+    """As on a Mac, where the simulator may be on the GPU and the agent is on the CPU."""
+    flags = "--log-info terms --eval-episodes 1 --critic-obs secret --env-id"
+    with as_the_gpu(script.module, lacking=[torch.float64]):
+        actual = train(script, flags, "simulators:OnADevice")
+    assert same_weights(actual, train(script, flags, "simulators:Scripted"))
+
+
+def test_the_lstm_s_weights_lie_as_cudnn_wants_them(script, monkeypatch):
+    """It looks for them in this order, with no gap, from the start of one block of memory."""
+    given, real = [], torch.lstm
+    monkeypatch.setattr(torch, "lstm", lambda *x, **named: given.append(x[2]) or real(*x, **named))
+    train(script, "--lstm-size 4")
+    assert given[-1][0].storage_offset() == 0
+    assert all(x.is_contiguous() and x.data_ptr() + x.nbytes == y.data_ptr() for x, y in itertools.pairwise(given[-1]))
+
+
+def count_a_gpu():
+    """This build of torch, or this machine with its GPUs hidden, fails as soon as one is used."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.cuda.device_count = lambda: 1
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu")
+def test_a_gpu_that_is_counted_but_cannot_be_used_is_refused(script):
+    assert "--no-cuda" in refused(script, prepare=count_a_gpu)
+
+
+@pytest.mark.cuda
+@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg", "a2c_gae")
+@pytest.mark.parametrize("task", ["nested", "picture"])
+def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, task):
+    flags = *TASKS[task], script.optional(num_minibatches=1)  # the two devices draw other random numbers
+    cpu, gpu = train(script, *flags), train(script, *flags, "--cuda")
+    assert "cuda" in gpu.output
+    assert gpu.chart("losses/value_loss")[0] == pytest.approx(cpu.chart("losses/value_loss")[0], rel=0.02)
+    assert again(script, gpu, "--eval-only --no-cuda").json("eval")["global_step"] == gpu.step()
+
+
+@pytest.mark.parametrize(
+    ("quota", "usual", "flags", "expected"),
+    [(300_000, 64, "", 3), ("max", 4, "", 4), ("max", 1, "--num-threads 2", 2), ("max", 64, "--hidden-size 64", 1)],
+)
+def test_threads_follow_the_container_torch_s_own_setting_and_the_network(
+    script, monkeypatch, quota, usual, flags, expected
+):
+    real, chosen = Path.read_text, []
+    monkeypatch.setattr(Path, "read_text", lambda x, **y: f"{quota} 100000" if x.name == "cpu.max" else real(x, **y))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: usual)  # OMP_NUM_THREADS sets it
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    Setup(script, "--hidden-size 512", flags).run.restore(torch.nn.Linear(1000, 1 if expected == 1 else 1000))
+    assert chosen[-1] == expected
