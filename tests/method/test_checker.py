@@ -1,38 +1,36 @@
-"""onefile-check and `pytest --script`, on a copy whose idea is behind a flag."""
-
-import subprocess
-import sys
+"""onefile-check: its probes on our scripts, and what it tells the owner of a copy."""
 
 import pytest
-from copies import edited
-from harness import ROOT
+from copies import PLAIN, edited
+from in_process import call
+from stored import released_script
 
-pytestmark = pytest.mark.slow
+from onefile_rl.check.command import main, verdict
+from onefile_rl.check.probes import PROBES
+
 FLAG = "    # -- Network\n", '    policy_loss: Literal["ppo", "spo"] = "ppo"  # the objective\n    # -- Network\n'
 LOSS = "    value_loss = 0.5 * (value - batch"
 FLIPPED = LOSS, f"""    if args.policy_loss == "spo":\n        policy_loss = ratio * batch["advantage"]\n{LOSS}"""
 
 
-def check(*words):
-    command = [sys.executable, ROOT / "tools/check.py", *words]
-    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+@pytest.mark.slow
+@pytest.mark.sampled
+def test_every_probe_passes(script):
+    verdicts = {name: verdict(script, name) for name in PROBES}
+    skipped = {"replay_matches_acting"} if script.name == "a2c_gae" else set()  # it has no KL to chart
+    assert {name: reason for name, (word, reason) in verdicts.items() if word != "passed" and name not in skipped} == {}
 
 
-def through_pytest(path, *words):
-    command = [sys.executable, "-m", "pytest", "tests/method/test_probes.py", "-p", "no:cacheprovider"]
-    words = ["-k" if word == "--only" else word for word in words]
-    return subprocess.run([*command, f"--script={path}", *words], cwd=ROOT, capture_output=True, text=True)
+def test_it_names_the_flags_that_it_did_not_try_and_fails_with_them():
+    flags = edited(FLAG, FLIPPED).path, "--only discrete_action"
+    without, _ = call(main, *flags)
+    assert "1 passed" in without and "--policy-loss (ppo)." in without
+    given, _ = call(main, *flags, "--script-flags='--policy-loss spo'", code=1)
+    assert "sign of the advantage flipped" in given and "--policy-loss" not in given
 
 
-@pytest.mark.parametrize("run", [check, through_pytest])
-def test_it_names_the_flags_that_it_did_not_try_and_fails_with_them(run):
-    words = edited(FLAG, FLIPPED).path, "--only", "discrete_action"
-    without, given = run(*words), run(*words, "--script-flags=--policy-loss spo")
-    assert without.returncode == 0 and "1 passed" in without.stdout and "--policy-loss (ppo)" in without.stdout
-    assert given.returncode == 1 and "sign of the advantage flipped" in given.stdout
-    assert "left at their defaults" not in given.stdout
-
-
-def test_a_bad_flag_is_reported_once():
-    result = check(ROOT / "ppo.py", "--script-flags=--vf-coef -1")
-    assert result.returncode == 2 and result.stdout.count("--vf-coef") == 1 and "Traceback" not in result.stdout
+def test_a_bad_flag_and_a_fenced_copy_each_get_one_message():
+    output = "".join(call(main, PLAIN.path, "--script-flags='--vf-coef -1'", code=2))
+    assert output.count("--vf-coef") == 1 and "Traceback" not in output
+    (message,) = "".join(call(main, released_script("ppo"), code=2)).splitlines()
+    assert "Upgrading a copy" in message

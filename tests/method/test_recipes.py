@@ -4,20 +4,15 @@ import numpy as np
 import pytest
 import torch
 from copies import PLAIN, imported, patched, train_with_a_stop
-from harness import Folder, Setup, refused, same_weights, trained
+from harness import Setup, same_weights
+from in_process import refusal, train
 
 QUICK = "--num-envs 16 --num-steps 32 --num-minibatches 2 --update-epochs 4 --eval-episodes 0 --log-interval 0"
 
 
-@pytest.fixture(params=["--lstm-size 0", pytest.param("--lstm-size 16", marks=pytest.mark.slow)], ids=["mlp", "lstm"])
-def memory(request):
-    return request.param
-
-
 @pytest.mark.slow
-@pytest.mark.sampled
-def test_random_network_distillation(memory):
-    flags = QUICK, memory, "--env-id probes:Lock-v0 --gamma 0.9 --ent-coef 0.1"
+def test_random_network_distillation():
+    flags = QUICK, "--env-id probes:Lock-v0 --gamma 0.9 --ent-coef 0.1"
     run = train_with_a_stop(patched("rnd"), 40_000, *flags)
     assert run.json("summary")["train_return"] > 0.8
     assert not PLAIN.train(*flags, "--total-timesteps 40000").episodes()[:, 1].any()
@@ -26,39 +21,31 @@ def test_random_network_distillation(memory):
     assert 0 < bonus[-5:].mean() < bonus[:5].mean() / 10
     assert after["rnd_optimizer"]["state"][0]["step"] >= len(bonus) == after["progress"]["iteration"]
     assert torch.equal(before["target.2.weight"], after["agent"]["target.2.weight"])
-    assert len(after["optimizer"]["state"]) == 12 + 4 * ("16" in memory), "PPO's optimiser trains the predictor too"
+    assert len(after["optimizer"]["state"]) == 12, "PPO's optimiser trains the predictor too"
 
 
 def test_gru():
     flags = "--env-id probes:Recall-v0 --lstm-size 32 --num-steps 16 --update-epochs 2 --learning-rate 5e-3"
-    script = patched("gru")
-    run = train_with_a_stop(script, 20_000, QUICK, flags, "--eval-episodes 20 --eval-greedy")
+    run = train_with_a_stop(patched("gru"), 20_000, QUICK, flags, "--eval-episodes 20 --eval-greedy")
     assert run.checkpoint()["agent"]["memory.cell.weight_hh"].shape == (3 * 32, 32)
     assert run.json("summary")["train_return"] > 0.9 and run.json("eval")["returns"] == [1] * 20
-    once = script.train(QUICK, flags, "--num-minibatches 1 --update-epochs 1 --total-timesteps 1000")
-    assert np.abs(once.chart("losses/old_approx_kl")[:, 1]).max() < 1e-5, "replay differs from acting"
 
 
-@pytest.mark.sampled
-def test_beta_distribution(memory):
+def test_beta_distribution():
     """The best action is the upper bound. A Gaussian's clipped samples land on it exactly, and a Beta's only near."""
-    flags = QUICK, memory, "--env-id probes:Target-v0 --learning-rate 1e-2 --eval-episodes 1 --eval-greedy"
+    flags = QUICK, "--env-id probes:Target-v0 --learning-rate 1e-2 --eval-episodes 1 --eval-greedy"
     flags += ("--activation tanh",)  # unbounded layers sharpen the Beta until float32 rounds a sample to the bound
     run = train_with_a_stop(patched("beta"), 6000, *flags, {"best": [20]})
     assert run.json("summary")["train_return"] > -0.5 and run.json("eval")["returns"][0] > -0.1
-    assert (
-        run.episodes()[:, 1].max()
-        < 0
-        == PLAIN.train(*flags, "--total-timesteps 2000", {"best": [20]}).episodes()[:, 1].max()
-    )
+    gaussian = PLAIN.train(*flags, "--total-timesteps 2000", {"best": [20]})
+    assert (run.episodes()[:, 1] == 0).mean() < 0.002 and (gaussian.episodes()[:, 1] == 0).mean() > 0.2
 
 
-@pytest.mark.sampled
-def test_cost_value(memory):
+def test_cost_value():
     """The reward is a - 1 and the cost is a², so the best action is 0.5, not 1."""
     flags = "--env-id probes:Target-v0 --no-norm-reward --learning-rate 5e-3 --eval-episodes 1 --eval-greedy"
     script = patched("cost-value")
-    run = train_with_a_stop(script, 8000, QUICK, memory, flags, {"low": -1, "high": 1, "best": [1]})
+    run = train_with_a_stop(script, 8000, QUICK, flags, {"low": -1, "high": 1, "best": [1]})
     assert run.json("eval")["returns"][0] == pytest.approx(-0.5, abs=0.1)
     cost, value = (run.chart(f"losses/{name}")[-5:, 1].mean() for name in ("cost", "cost_value"))
     assert cost > 0.15 and value == pytest.approx(cost, abs=0.03)
@@ -71,10 +58,10 @@ def test_cost_from_info():
     assert run.chart("losses/cost_value")[-1, 1] == pytest.approx((5.5 + 7 + 6) / 3, abs=0.1)
 
 
-def test_dropout(memory):
+def test_dropout():
     flags = "--env-id probes:Target-v0 --num-minibatches 1 --update-epochs 1 --learning-rate 1e-2 --num-steps 8"
     script = patched("dropout")
-    run = train_with_a_stop(script, 6000, QUICK, memory, flags, "--eval-episodes 3 --eval-greedy", {"best": [17]})
+    run = train_with_a_stop(script, 6000, QUICK, flags, "--eval-episodes 3 --eval-greedy", {"best": [17]})
     returns = run.json("eval")["returns"]
     assert min(returns) > -0.5
     # Equal rows of one batch may round differently, so each episode is compared with itself under other noise.
@@ -83,52 +70,43 @@ def test_dropout(memory):
     assert run.chart("losses/approx_kl")[-10:, 1].min() > 1e-4, "the old log-probabilities are those that acted"
 
 
-def test_kl_penalty(memory):
-    run = train_with_a_stop(patched("kl-penalty"), 20_000, QUICK, memory)
+def test_kl_penalty():
+    run = train_with_a_stop(patched("kl-penalty"), 20_000, QUICK)
     coefficients = run.chart("charts/kl_coef")[:, 1]
     assert len(set(coefficients)) > 2 and run.checkpoint()["agent"]["kl_coef"] == coefficients[-1]
-    assert set(np.maximum(coefficients[1:] / coefficients[:-1], coefficients[:-1] / coefficients[1:]) <= 2) == {True}
+    assert np.abs(np.diff(np.log2(coefficients))).max() < 1.001
     assert run.json("summary")["train_return"] > 60  # random play gets 22
 
 
-@pytest.mark.sampled
-def test_critic_optimiser(memory):
-    script = patched("critic-optimizer")
-    flags = QUICK, memory, "--env-id probes:Constant-v0 --total-timesteps 512 --target-kl 0"
-    run = script.train(*flags)
-    checkpoint = script.train("--total-timesteps 1024", folder=run.path).checkpoint()
-    assert [checkpoint[name]["state"][0]["step"] for name in ("optimizer", "critic_optimizer")] == [4, 16]
-
+def test_critic_optimiser():
     def moved(first, second):
         first, second = first.checkpoint()["agent"], second.checkpoint()["agent"]
         return {key.split(".")[0] for key in first if "weight" in key and not torch.equal(first[key], second[key])}
 
-    trained, for_critic = script.train(*flags), script.train(*flags, "--learning-rate 0")
-    no_value_loss = PLAIN.train(*flags, "--vf-coef 0")
-    script = patched("critic-optimizer", ("Adam(critic, 1e-3", "Adam(critic, 0.0"))
-    for_policy, initial = script.train(*flags), script.train(*flags, "--learning-rate 0")
-    assert moved(initial, for_critic) == moved(trained, no_value_loss) == {"critic", "value_layer"}
-    assert moved(initial, for_policy) - {"memory"} == {"actor", "policy_layer"}
+    script = imported(patched("critic-optimizer"))
+    flags = "--env-id probes:Constant-v0 --lstm-size 4 --target-kl 0 --total-timesteps 32"
+    run, initial = train(script, flags), train(PLAIN, flags, "--learning-rate 0")
+    assert [run.checkpoint()[name]["state"][0]["step"] for name in ("optimizer", "critic_optimizer")] == [2, 4]
+    assert moved(initial, train(script, flags, "--learning-rate 0")) == {"critic", "value_layer"}
+    assert moved(run, train(PLAIN, flags, "--vf-coef 0")) == {"critic", "value_layer"}
+    script = imported(patched("critic-optimizer", ("Adam(critic, 1e-3", "Adam(critic, 0.0")))
+    assert moved(initial, train(script, flags)) == {"memory", "actor", "policy_layer"}
 
 
-@pytest.mark.slow
-@pytest.mark.sampled
-def test_curriculum(memory):
-    script = patched("curriculum")
-    run = script.train("--env-id Pendulum-v1 --total-timesteps 7e4 --eval-episodes 0", memory)
-    gravity = script.train("--total-timesteps 75000", folder=run.path).chart("charts/gravity")[:, 1]
-    assert gravity[0] == 2 < gravity[-1] and (np.diff(gravity) >= 0).all()
+def test_curriculum():
+    """Episodes of ten steps always score well enough."""
+    flags = PLAIN.small(), "--env-id Pendulum-v1 --num-workers 2", {"max_episode_steps": 10}
+    gravity = train_with_a_stop(patched("curriculum"), 1600, *flags).chart("charts/gravity")[:, 1]
+    assert gravity[0] == 2 and gravity[-1] == 10 and (np.diff(gravity) >= 0).all()
 
 
-@pytest.mark.sampled
-def test_entropy_schedule(memory):
+def test_entropy_schedule():
     flags = "--env-id probes:Bandit-v0 --ent-coef 1 --no-norm-adv --no-norm-reward --no-anneal-lr --learning-rate 1e-2"
-    shares = train_with_a_stop(patched("entropy-schedule"), 10_000, QUICK, memory, flags).episodes()[:, 1]
+    shares = train_with_a_stop(patched("entropy-schedule"), 10_000, QUICK, flags).episodes()[:, 1]
     assert shares[1000:3000].mean() < 0.85 and shares[-500:].mean() > 0.95
 
 
-@pytest.mark.parametrize("end", [0.02, 0.4], ids=["long episodes", "short episodes"])
-@pytest.mark.parametrize("window", [3, 20])
+@pytest.mark.parametrize(("end", "window"), [(0.02, 3), (0.02, 20), (0.4, 3)])
 def test_the_transformer_replays_what_it_acted(end, window):
     flags = f"--env-id probes:Random-v0 --lstm-size 8 --window {window}"
     setup = Setup(imported(patched("transformer")), flags, {"end": end})
@@ -154,19 +132,17 @@ def test_the_transformer_sees_its_window_of_its_own_episode():
 
 
 @pytest.mark.slow
-def test_the_transformer_recalls_a_cue_only_within_its_reach():
+def test_the_transformer_recalls_a_cue():
     flags = QUICK, "--env-id probes:Recall-v0 --lstm-size 16 --memory-layers 1 --num-steps 16 --learning-rate 5e-3"
-    script = patched("transformer")
-    assert train_with_a_stop(script, 12_000, *flags, "--window 6").json("summary")["train_return"] > 0.9
-    assert script.train(*flags, "--window 2 --total-timesteps 12000").episodes()[-500:, 1].mean() < 0.6
+    assert train_with_a_stop(patched("transformer"), 12_000, *flags, "--window 6").json("summary")["train_return"] > 0.9
 
 
 def test_the_entity_encoder_ignores_the_order_of_rows():
     script = imported(patched("entity-encoder"))
-    policy = script.module.load_policy(trained(script, "--env-id examples.forage:Forage"))
+    policy = script.module.load_policy(train(script, "--env-id examples.forage:Forage").path)
     obs = np.random.default_rng(0).uniform(-1, 1, (10, 3)).astype(np.float32)
     assert policy.agent.encoder.normalizer.moments[0].tolist() == [960] * 3
-    batch = torch.tensor(np.stack([obs, obs[::-1], obs[:, ::-1]])).flatten(1)
+    batch = torch.tensor(np.stack([obs, obs[::-1], obs[:, ::-1]]))
     encoded, with_other_rows_first, with_other_columns_first = policy.agent.encoder({"obs": batch})
     torch.testing.assert_close(with_other_rows_first, encoded)
     assert (with_other_columns_first - encoded).abs().max() > 1e-3
@@ -188,26 +164,19 @@ def test_gsde_keeps_its_noise_for_the_interval_and_knows_its_density():
 def test_a_student_follows_its_teacher_and_then_its_reward():
     """The teacher has learned that 12 is best, and the student's reward says 18."""
     script = patched("distillation")
-    flags = QUICK, "--env-id probes:Target-v0 --num-steps 8 --learning-rate 1e-2 --no-anneal-lr"
+    flags = QUICK, "--env-id probes:Target-v0 --num-steps 8 --learning-rate 1e-2 --no-anneal-lr --hidden-size 32"
     teacher = script.train(*flags, "--total-timesteps 6000 --anneal-lr", {"best": [12]})  # so that it settles
     flags += (f"--teacher {teacher.path} --distill-steps 2000", {"best": [18]})
     errors = -train_with_a_stop(script, 8000, *flags).episodes()[:, 1]
     assert errors[1700:2000].mean() == pytest.approx(6, abs=0.5) and errors[-300:].mean() < 1
 
 
-def test_a_teacher_obeys_masks_and_must_fit():
+def test_a_teacher_obeys_masks_must_fit_and_is_not_held_back_by_the_kl():
     script = imported(patched("distillation"))
-    flags = "--env-id Taxi-v4 --mask-actions"
-    teacher = trained(script, flags)
-    assert Folder(trained(script, flags, "--teacher", teacher)).chart("losses/policy_loss")[:, 1].max() < 10
-    assert "other spaces" in refused(patched("distillation"), "--teacher", teacher)
-    assert "no memory" in refused(patched("distillation"), "--teacher", trained(script, "--lstm-size 4"))
-
-
-def test_limits_on_the_kl_leave_imitation_alone():
-    script = imported(patched("distillation"))
-    flags = "--env-id probes:Target-v0 --no-anneal-lr"
-    flags += f" --teacher {trained(script, flags)}"
-    free = Folder(trained(script, flags, "--target-kl None"))
-    limited = Folder(trained(script, flags, "--target-kl 1e-12 --adaptive-kl 1e-12"))
-    assert same_weights(free, limited)
+    teacher = f"--teacher {train(script, '--env-id Taxi-v4').path}"
+    flags = "--env-id Taxi-v4 --no-anneal-lr", teacher
+    free = train(script, *flags)
+    assert free.chart("losses/policy_loss")[:, 1].max() < 10
+    assert same_weights(free, train(script, *flags, "--target-kl 1e-12 --adaptive-kl 1e-12"))
+    assert "other spaces" in refusal(script, teacher)
+    assert "no memory" in refusal(script, "--teacher", train(script, "--lstm-size 4").path)

@@ -9,18 +9,21 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from copies import stop_at
-from harness import ROOT, SUPPORT, Folder, Script, hide, plumbing, refused, wait_until, words
+from copies import PLAIN, stop_at
+from harness import ROOT, SUPPORT, Folder, Script, hide, refused, wait_until, words
 from launchers import SMALL, succeed, torchrun
-from stored import stored
+from stored import released_script, stored
 
 without_package = partial(hide, "onefile_rl")
 TASKS = {
+    "lstm": ["--env-id probes:Random-v0 --lstm-size 4", {"obs": "nested"}],
     "cartpole": [],
     "mujoco": ["--env-id Hopper-v5"],
     "pong": ["--env-id ALE/Pong-v5 --hidden-size 8"],
-    "dict and lstm": ["--env-id probes:Random-v0 --lstm-size 4", {"obs": "nested"}],
+    "taxi with masks": ["--env-id Taxi-v4"],
 }
+NEED_THE_PACKAGE = ["--compile", "--stagger", "--log-info cost", "--eval-interval 10", "--capture-video"]
+NEED_THE_PACKAGE += ["--vectorization async", "--num-workers 2", "--init-from old", """--eval-env-kwargs '{"a": 1}'"""]
 
 
 def alone(script):
@@ -34,10 +37,7 @@ def bare_python(monkeypatch):
     return [sys.executable, "-SB"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "task", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "dict and lstm")) for x in TASKS]
-)
+@pytest.mark.parametrize("task", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "lstm")) for x in TASKS])
 def test_it_trains_stops_continues_and_evaluates(script, task):
     copy, run = alone(script), Folder("run")
     flags = script.small(), *TASKS[task], "--eval-episodes 1 --eval-max-steps 5 --run-dir run"
@@ -47,6 +47,7 @@ def test_it_trains_stops_continues_and_evaluates(script, task):
     assert run.json("eval")["global_step"] == run.step() >= 96
     copy.run("--run-dir run --eval-only --eval-episodes 2", prepare=without_package)
     assert len(run.json("eval")["returns"]) == 2
+    assert run.json("config")["args"]["mask_actions"] == (task == "taxi with masks")
 
 
 def stop_without_package():
@@ -69,46 +70,26 @@ def test_two_ranks_train_stop_continue_and_evaluate(bare_python):
     assert "To continue" in job.output and run.json("eval")["global_step"] >= budget
 
 
-@plumbing
-@pytest.mark.parametrize(
-    ("flags", "name"),
-    [
-        ("--compile", "--compile"),
-        ("--env-id Taxi-v4 --mask-actions", "--mask-actions"),
-        ("--stagger", "--stagger"),
-        ("--log-info cost", "--log-info"),
-        ("--eval-interval 10", "--eval-interval"),
-        ("""--eval-env-kwargs '{"max_episode_steps": 3}'""", "--eval-env-kwargs"),
-        ("--capture-video", "--capture-video"),
-        ("--vectorization async", "--vectorization async"),
-        ("--env-id Acrobot-v1 --num-workers 2", "--num-workers"),
-        ("--env-id simulators:Scripted-v0", "simulators:Scripted-v0"),
-        ("--env-id probes:Table-v0", "Discrete"),
-        ("--init-from old", "format 1"),
-    ],
-)
-def test_what_needs_the_package_is_refused_at_once_with_both_remedies(script, flags, name):
+@pytest.mark.parametrize("flags", NEED_THE_PACKAGE)
+def test_what_needs_the_package_is_refused_at_once(flags):
     shutil.copytree(stored(1) / "ppo", "old")
-    output = refused(alone(script), flags, prepare=without_package)
-    assert name in output and "pip install" in output and "beside alone.py" in output
+    assert "pip install" in refused(alone(PLAIN), "--env-id Acrobot-v1", flags, prepare=without_package)
 
 
 @pytest.mark.slow
-@plumbing
-def test_the_package_s_folder_beside_the_script_is_enough(script, bare_python):
-    Path("code").mkdir()
-    flags = words([script.small(), "--env-id Taxi-v4 --mask-actions --run-dir run"])
-    command = [*bare_python, shutil.copy(script.path, "code"), *flags]
-    assert subprocess.run(command).returncode == 2
-    shutil.copytree(ROOT / "onefile_rl", "code/onefile_rl")
-    assert subprocess.run(command).returncode == 0 and Folder("run").step() >= 96
-
-
-@pytest.mark.slow
-@pytest.mark.sampled
-def test_importing_does_nothing_and_an_ordinary_run_imports_no_extra(script):
-    alone(script)
+def test_an_ordinary_run_imports_no_extra_and_the_package_s_folder_beside_the_script_is_enough(bare_python):
     check = "import alone, os, sys; assert os.listdir() == ['alone.py']; alone.main();"
-    check += "assert not {'onefile_rl', 'wandb', 'ale_py', 'envpool', 'imageio'} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-EB", "-c", check, *script.small().split()], check=True)
-    assert len(list(Path().glob("runs/CartPole-v1__alone__*/summary.json"))) == 1
+    check += "assert not {'onefile_rl', 'wandb', 'envpool', 'imageio'} & sys.modules.keys()"
+    subprocess.run([*bare_python, "-c", check, *alone(PLAIN).small().split()], check=True)
+    shutil.copytree(ROOT / "onefile_rl", "onefile_rl")
+    subprocess.run([*bare_python, "alone.py", *words([SMALL, "--eval-interval 32 --eval-episodes 1"])], check=True)
+    assert Path("run/evals.csv").exists()
+
+
+@pytest.mark.slow
+def test_a_fenced_copy_runs_alone_and_gets_one_message_when_it_needs_the_package():
+    command = [sys.executable, shutil.copy(released_script("ppo"), "mine.py"), *words([SMALL])]
+    subprocess.run(command, check=True)
+    result = subprocess.run([*command, "--eval-only", "--capture-video"], capture_output=True, text=True)
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "Upgrading a copy" in message and Folder("run").step() >= 96

@@ -4,71 +4,78 @@ import itertools
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from copies import PLAIN, RECIPES, apply, imported, patched, train_with_a_stop
-from harness import ROOT, Folder, Job, trained
+from copies import PLAIN, RECIPES, apply, edited, imported, patched
+from harness import ROOT, Folder, Job, Script, trained
 
 PAGE = (ROOT / "docs/modifying.md").read_text()
 FLAGS = {
     "gru": "--lstm-size 4",
     "transformer": "--lstm-size 4 --window 3",
     "entity-encoder": "--env-id examples.forage:Forage",
-    "distillation": "--teacher teacher --distill-steps 64",
 }
 
 
-def flags_for(*names):
-    return "--env-id Pendulum-v1", *(FLAGS.get(name, "") for name in names)
-
-
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")  # the heads import the probes by another name
 @pytest.mark.parametrize("name", RECIPES)
-def test_it_changes_only_the_method_and_is_in_the_manual(name):
-    ours, theirs = (path.read_text().partition("\n# ==== Plumbing") for path in (PLAIN.path, patched(name).path))
-    assert ours[0] != theirs[0] and ours[1:] == theirs[1:]
-    assert f"(../recipes/{name}.patch)" in PAGE
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", RECIPES)
-def test_it_stops_continues_loads_and_exports(name):
-    script = patched(name)
-    copy = imported(script)
-    if name == "distillation":
-        shutil.copytree(trained(copy, "--env-id Pendulum-v1"), "teacher")
-    run = train_with_a_stop(script, 192, PLAIN.small(), *flags_for(name))
-    export = Job(ROOT / "tools/export.py", ["run --out policy.onnx"])
-    assert export.wait() == 0, export.output
-
-    policy, session = copy.module.load_policy(run.path), onnxruntime.InferenceSession("policy.onnx")
-    space = policy.agent.env_spaces[0]
-    space.seed(0)
-    state = {x.name: np.zeros((1, x.shape[1]), np.float32) for x in session.get_inputs() if x.name == "state"}
-    for _ in range(6):
-        obs = space.sample()
-        action, *memory = session.run(None, {"obs": obs[None]} | state)
-        state = dict(zip(state, memory, strict=True))
-        np.testing.assert_allclose(action[0], policy(obs), atol=1e-4)
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_the_commands_at_its_head_run(name):
+def test_the_commands_at_its_head_run_and_continue(name):
     head = (ROOT / f"recipes/{name}.patch").read_text().partition("\n--- ")[0]
     first, *others = map(shlex.split, re.findall(r"(?m)^    (\S.*)", head.replace("\\\n", "")))
     assert first == f"patch -o my_ppo.py ppo.py recipes/{name}.patch".split() and others
     module = imported(patched(name)).module
-    for _, _, *flags in others:
-        small = "--total-timesteps 1 --num-steps 8 --update-epochs 1 --eval-episodes 0".split()
-        assert module.train(module.parse_args([*flags, *small]))["global_step"] > 0
+    for (_, _, *flags), steps in itertools.product(others, (1, 200)):
+        small = f"--total-timesteps {steps} --num-steps 8 --update-epochs 1 --eval-episodes 0".split()
+        assert module.train(module.parse_args(["--run-dir", "run", *flags, *small]))["global_step"] >= steps
 
 
-def test_two_apply_to_one_copy_unless_the_manual_says_otherwise():
-    listed = re.findall(r"`([\w-]+)` with `([\w-]+)`", PAGE)
+def test_each_applies_cleanly_and_any_two_apply_unless_the_manual_says_otherwise():
+    stale = [name for name in RECIPES if re.search("fuzz|FAILED", apply(name).stdout)]
+    assert not stale, "ppo.py has changed around these: run tools/refresh_recipes.py"
+    assert sorted(re.findall(r"\(\.\./recipes/([\w-]+)\.patch\) \|", PAGE)) == RECIPES
     clashes = {frozenset(pair) for pair in itertools.permutations(RECIPES, 2) if apply(*pair).returncode}
-    assert clashes == set(map(frozenset, listed))
+    assert clashes == set(map(frozenset, re.findall(r"`([\w-]+)`\swith\s`([\w-]+)`", PAGE)))
+
+
+def test_the_patches_are_made_again_after_a_change_and_a_conflict_waits():
+    def refresh():
+        return subprocess.run([sys.executable, "tools/refresh_recipes.py"]).returncode
+
+    for folder in "recipes", "tools":
+        shutil.copytree(ROOT / folder, folder, symlinks=True)
+    shutil.copy(PLAIN.path, ".")
+    for command in "init", "add ppo.py", "-c user.name=test -c user.email=test@localhost commit -m first":
+        subprocess.run(["git", *command.split()], check=True)
+    near = ("    layers = nn.Sequential()\n", "    layers = nn.Sequential()  # near dropout's line\n")
+    expected = patched("dropout", near).path.read_text()
+    clash = "# The more pessimistic", "# The lesser"
+    edited(near, clash, path="ppo.py")
+    assert refresh() == 1 and [path.name for path in Path("recipes").glob("*.py")] == ["kl-penalty.py"]
+    shutil.copy(patched("kl-penalty", near).path, "recipes/kl-penalty.py")
+    assert refresh() == 0 and Path("recipes/kl-penalty.patch").read_text().startswith("An adaptive")
+    subprocess.run("patch --fuzz=0 -o my_ppo.py ppo.py recipes/dropout.patch".split(), check=True)
+    assert Path("my_ppo.py").read_text() == expected.replace(*clash)
+
+
+@pytest.mark.slow
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", sorted(RECIPES, key=lambda name: name != "transformer"))
+def test_its_run_loads_and_exports(name):
+    copy = imported(patched(name))
+    run = trained(copy, "--env-id Pendulum-v1", FLAGS.get(name, ""))
+    export = Job(ROOT / "tools/export.py", [run, "--out policy.onnx"])
+    assert export.wait() == 0, export.output
+    policy, session = copy.module.load_policy(run), onnxruntime.InferenceSession("policy.onnx")
+    state = {x.name: np.zeros((1, x.shape[1]), np.float32) for x in session.get_inputs() if x.name == "state"}
+    for obs in np.random.default_rng(0).uniform(-1, 1, (6, *policy.env_spaces[0].shape)).astype(np.float32):
+        action, *memory = session.run(None, {"obs": obs[None]} | state)
+        state = dict(zip(state, memory, strict=True))
+        np.testing.assert_allclose(action[0], policy(obs), atol=1e-4)
 
 
 @pytest.mark.exhaustive
@@ -76,9 +83,8 @@ def test_any_two_that_apply_also_train():
     for pair in itertools.combinations(RECIPES, 2):
         if {*pair} == {"curriculum", "entity-encoder"} or apply(*pair).returncode:  # the first is for Pendulum
             continue
-        copy = imported(type(PLAIN)("my_ppo.py"))
-        shutil.rmtree("teacher", ignore_errors=True)
+        copy = imported(Script("my_ppo.py"))
+        flags = ["--env-id Pendulum-v1", *(FLAGS.get(name, "") for name in pair)]
         if "distillation" in pair and not {"gru", "transformer"} & {*pair}:
-            shutil.copytree(trained(copy, *flags_for(*{*pair} - {"distillation"})), "teacher")
-        names = [name for name in pair if name != "distillation" or Path("teacher").exists()]
-        assert Folder(trained(copy, *flags_for(*names))).step() >= 96, pair
+            flags += ["--distill-steps 64 --teacher", trained(copy, *flags)]
+        assert Folder(trained(copy, *flags)).step() >= 96, pair
