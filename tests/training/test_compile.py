@@ -161,7 +161,7 @@ def test_it_is_refused_without_a_compiler():
     assert result.returncode == 2 and "install g++" in result.stderr and not os.listdir()
 
 
-def test_the_graphs_are_fit_for_cuda_graphs():
+def test_the_graphs_are_fit_for_cuda_graphs(monkeypatch):
     """On the meta device, to read a value is an error. No tensor may be on the host, and no shape may vary."""
 
     def inspect(graph, inputs):
@@ -172,6 +172,7 @@ def test_the_graphs_are_fit_for_cuda_graphs():
         assert all(x.is_meta and all(isinstance(size, int) for size in x.shape) for x in tensors)
         return graph
 
+    monkeypatch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda device: True)
     register_lstm(PPO.module.replay_lstm)  # another script's, in the same process
     setup, operators = Setup(imported(PPO), *MEMORY), []
     module, agent = setup.module, setup.agent
@@ -212,4 +213,4 @@ def take_the_way_in_for_a_gpu():
 def test_the_way_in_for_a_gpu_keeps_results_and_gradients():
     script = edited((READY, f"{READY}        agent.actor[0].requires_grad_(False)\n"), source=PPG.path)
     graphs = compare(script, "--n-aux-grad-accum 2", prepare=take_the_way_in_for_a_gpu)
-    assert graphs == ["act", "gradient_step", "backpropagate"]
+    assert graphs == ["act", "gradient_step", *["backpropagate"] * 2]  # the second piece adds to a gradient
