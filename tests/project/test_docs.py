@@ -7,10 +7,12 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SCRIPTS, Folder, Job, Script, open_vector
+from harness import ROOT, SCRIPTS, Folder, Job, Script
 
 SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1 --eval-max-steps 5"
 
@@ -18,6 +20,10 @@ SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1
 def commands(page):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.slow
@@ -76,7 +82,7 @@ def test_from_a_run_to_a_policy():
         return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
     train, best, procgen, seen, export, greedy = (words[1:] for words in commands("docs/policies.md"))
-    called, loaded, exported = re.findall(r"```python\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.DOTALL)
+    called, loaded, exported = examples("docs/policies.md")
     assert int(python(called)[-2]) < 200_000 and float(python(loaded + "print(score)")[-1]) > 400
 
     script = Script(ROOT / "ppo.py")
@@ -90,15 +96,14 @@ def test_from_a_run_to_a_policy():
 
     script.run(shlex.join(procgen[1:]), SMALL, "--num-envs 2")
     assert "Evaluation: return" in script.run(shlex.join(seen[1:])).output
-    args, levels = script.module.parse_args(seen[1:3]), []
-    for each in args, script.module.for_evaluation(args):
-        envs = open_vector(script.module, each, list(range(20)))
-        levels.append(envs.reset()[1]["level_seed"])
-    assert levels[0].max() < 200 < levels[1].min()
+    with ExitStack() as cleanup:
+        run = script.module.Run(script.module.parse_args(seen[1:3]), None, cleanup)
+        held_out = cleanup.enter_context(run.open_for_evaluation(replace(run.args, eval_episodes=20)))
+        assert run.vector.reset()[1]["level_seed"].max() < 200 < held_out.reset()[1]["level_seed"].min()
 
 
 def test_the_excerpt_is_from_the_script():
-    (excerpt,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (excerpt,) = examples("README.md")
     assert textwrap.indent(excerpt, "    ") in (ROOT / "ppo.py").read_text()
 
 
@@ -114,12 +119,12 @@ def test_links():
 
 @pytest.mark.slow
 def test_from_a_recipe_to_an_exported_policy():
-    first, second, check, train, export = commands("docs/modifying.md")[-5:]
+    first, second, check, train, export = commands("docs/modifying.md")[-9:-4]
     shutil.copy(ROOT / "ppo.py", ".")
     Path("recipes").symlink_to(ROOT / "recipes")
     for words in first, second:
         subprocess.run(words, check=True)
-    (flag,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/modifying.md").read_text(), re.DOTALL)
+    flag = examples("docs/modifying.md")[-1]
     source = Path("my_ppo.py").read_text().replace("    # -- Network\n", f"    {flag}    # -- Network\n")
     Path("my_ppo.py").write_text(source.replace("0.01) / 0.01", "args.kl_goal) / args.kl_goal"))
     checked = Job(ROOT / "tools/check.py", [*check[1:], "--only discrete_action"])
@@ -132,7 +137,7 @@ def test_from_a_recipe_to_an_exported_policy():
 @pytest.mark.slow
 def test_the_walk_through():
     train, longer, evaluate, plot, copy, check, sweep, compare, torchrun = commands("docs/start.md")
-    flag, clip = re.findall(r"```python\n(.*?)```", (ROOT / "docs/start.md").read_text(), re.DOTALL)
+    flag, clip = examples("docs/start.md")
     for name in "ppo.py", "ppo_multigpu.py", "tools":
         Path(name).symlink_to(ROOT / name)
     script = Script(ROOT / "ppo.py")
