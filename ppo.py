@@ -68,6 +68,7 @@ Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictiona
 #
 # A flag is one line, whose comment is its help. An `Amount` or a `Whole` number is 0 or more, a `Count` 1 or more,
 # and a `Fraction` from 0 to 1. Only a `Free` flag may change when a run continues: any other makes another experiment.
+# Those types are defined below, under "Reading the flags".
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,11 +160,9 @@ class Args:
     capture_video: Free[bool] = False  # film an evaluation episode after each quarter of the run
 
     def __new__(cls, **flags: Any) -> Args:
-        """Notes which flags were given, as even one at its default value overrides the preset.
-
-        dataclasses.replace passes its changes, then `given`, and then all other fields.
-        """
+        """Notes which flags were given, as even one at its default value overrides the preset."""
         args = super().__new__(cls)
+        # `replace(args, seed=2)` passes seed, then `given`, and then all the other fields, which it only copies.
         named = itertools.takewhile(lambda name: name != "given", flags)
         vars(args)["given"] = {*named, *flags.get("given", ())}
         return args
@@ -198,6 +197,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 
+ATARI = dict(img_height=84, img_width=84, grayscale=True, stack_num=4, frameskip=4)  # --env-kwargs overrides these
 WRAPPERS: list[Callable[[gym.Env], gym.Wrapper]] = []  # yours go here; they apply in training and evaluation
 INFO_KEYS: list[str] = []  # numbers from each step's `info` to keep in the rollout, such as "cost"
 
@@ -237,7 +237,7 @@ def make_vector(args: Args, seeds: list[int]) -> Any:
     if family != "gymnasium" and not allows_own_batch:
         raise UsageError(f"{args.env_id} comes only as a batch: use no WRAPPERS, nor --vectorization sync or async")
     if family in ("atari", "procgen", "envpool"):
-        return make_in_cpp(args, seeds)
+        return make_atari_or_envpool(args, seeds)
     spec: Any = find_spec(args.env_id)
     if (maker := spec.vector_entry_point) and allows_own_batch:
         parameters = inspect.signature(maker if callable(maker) else load_env_creator(maker)).parameters
@@ -257,21 +257,22 @@ def seed_batch(vector: VectorEnv, seed: Any) -> VectorEnv:
     return vector
 
 
-def make_in_cpp(args: Args, seeds: list[int]) -> Any:
+def make_atari_or_envpool(args: Args, seeds: list[int]) -> Any:
     """EnvPool, or ALE's own vector environment. Atari gives whole games, with their raw scores."""
     settings: Data = dict(num_envs=len(seeds), num_threads=min(len(seeds), args.num_threads or count_cores()))
+    is_procgen = env_family(args) == "procgen"
     unsafe = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
-    for name in args.env_kwargs.keys() & (unsafe | {"max_episode_steps"} if env_family(args) == "procgen" else unsafe):
-        raise UsageError(f"{name} would change what an episode means: see --episodic-life and --clip-reward")
-    if args.vectorization == "envpool" or env_family(args) == "procgen":
+    unsafe |= {"max_episode_steps"} if is_procgen else set()
+    if names := unsafe & args.env_kwargs.keys():
+        raise UsageError(f"{min(names)} would change what an episode means: see --episodic-life and --clip-reward")
+    if args.vectorization == "envpool" or is_procgen:
         return importlib.import_module("envpool").make_gymnasium(args.env_id, seed=seeds, **settings | args.env_kwargs)
 
-    settings.update(img_height=84, img_width=84, grayscale=True, stack_num=4, frameskip=4, reward_clipping=False)
     spec = find_spec(args.env_id)
     registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
-    replaced = ("frameskip", 1), ("obs_type", "rgb"), ("obs_type", "grayscale"), ("render_mode", "rgb_array")
-    settings |= {name: x for name, x in registered.items() if x is not None and (name, x) not in replaced}
-    settings |= args.env_kwargs
+    raw_frames = ("frameskip", 1), ("obs_type", "rgb"), ("obs_type", "grayscale"), ("render_mode", "rgb_array")
+    registered = {name: x for name, x in registered.items() if x is not None and (name, x) not in raw_frames}
+    settings |= ATARI | registered | args.env_kwargs | {"reward_clipping": False}
     if spec.additional_wrappers or spec.kwargs.keys() & unsafe or not isinstance(settings["frameskip"], int):
         raise UsageError(f"ALE cannot batch {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
     if "max_episode_steps" in settings:
@@ -280,15 +281,18 @@ def make_in_cpp(args: Args, seeds: list[int]) -> Any:
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "envpool", "simulator", "game"]:
-    if re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", str(args.env_id)):
+    """A simulator comes only as a batch, and a game has several agents. A function is called, to see what it gives."""
+    if re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", str(args.env_id)):  # as in CoinrunEasy-v0
         return "gymnasium" if args.env_id in gym.registry else "procgen"
     if args.vectorization == "envpool":
         importlib.import_module("ale_py")
         return "atari" if f"ALE/{args.env_id}" in gym.registry else "envpool"
     spec = find_spec(args.env_id)
     maker: Any = spec.entry_point
+    if maker is None:  # it is registered with a vector_entry_point alone
+        return "simulator"
     if spec.id != "Unregistered-v0":
-        return "simulator" if maker is None else "atari" if maker == "ale_py.env:AtariEnv" else "gymnasium"
+        return "atari" if maker == "ale_py.env:AtariEnv" else "gymnasium"
     if not inspect.isclass(maker):
         if "num_envs" in inspect.signature(maker).parameters:
             return "simulator"
@@ -380,7 +384,8 @@ class Envs:
         mode = vector.metadata.get("autoreset_mode")
         if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
             raise EnvError(f'its metadata["autoreset_mode"] is {mode!r}, and not AutoresetMode.NEXT_STEP or SAME_STEP')
-        self.resets_at_once = self.lacks_final_obs = mode == AutoresetMode.SAME_STEP
+        self.resets_at_once = mode == AutoresetMode.SAME_STEP
+        self.lacks_final_obs = self.resets_at_once  # until a step gives one
         self.mask_method = find_method(vector, "action_masks")
         call = find_method(vector, "call")  # Gymnasium's way to reach the single environments
         if not self.mask_method and call and all(call("has_wrapper_attr", "action_masks")):
@@ -388,7 +393,7 @@ class Envs:
         obs, info = vector.reset()
         self.env_device = next((x.device for x in leaves(obs).values() if isinstance(x, Tensor)), None)
         self.lives = self.unknown = self.column(np.full(self.num_envs, math.nan))
-        self.only_resets = self.column(info.get("is_absent", [False] * self.num_envs), bool)  # in the next step
+        self.will_reset = self.column(info.get("is_absent", [False] * self.num_envs), bool)  # a game's agent may be out
         self.has_mask = args.mask_actions and bool(actions.counts) and self.find_mask(obs, info) is not None
         self.show(obs, info, start=[True] * self.num_envs, last_action=actions.zero.expand(self.num_envs, -1))
 
@@ -401,7 +406,7 @@ class Envs:
             info = onefile_rl.merge_finals(obs, info)
         terminated, truncated = self.column(terminated, bool), self.column(truncated, bool)
         ended = terminated | truncated
-        valid = ~self.only_resets
+        valid = ~self.will_reset
         outcome = dict(reward=self.column(reward), terminated=terminated, truncated=truncated, valid=valid)
         outcome.update(ended=ended & valid, success=self.unknown)
         if (success := info.get("is_success", info.get("success"))) is not None:
@@ -419,8 +424,8 @@ class Envs:
             outcome["final_obs"] = self.now["obs"] if final is None else self.tensors(final)
             self.show(obs, info, start=ended, last_action=action)
         else:
-            self.show(obs, info, start=self.only_resets, last_action=action)
-            self.only_resets = ended
+            self.show(obs, info, start=self.will_reset, last_action=action)
+            self.will_reset = ended
         return outcome
 
     def show(self, obs: Any, info: Data, start: Any, last_action: Tensor) -> None:
@@ -556,10 +561,10 @@ class Agent(nn.Module):
 
 def init(layer: Any, gain: float = 2**0.5) -> Any:
     """Orthogonal weights and zero biases."""
-    for parameter in layer.parameters():
+    for name, parameter in layer.named_parameters():
         if parameter.ndim > 1:
             nn.init.orthogonal_(parameter, gain)
-        else:
+        elif "bias" in name:
             nn.init.zeros_(parameter)
     return layer
 
@@ -582,7 +587,8 @@ class Encoder(nn.Module):
             raise UsageError(f"--critic-obs must name some keys of a Dict observation, but not all: it is {space}")
         parts = {}
         for path, part in observed_parts(space).items():
-            if privileged == bool(path and str(path[0]) in args.critic_obs):
+            is_for_critic = len(path) > 0 and str(path[0]) in args.critic_obs
+            if is_for_critic == privileged:
                 parts[key_of(path)] = make_encoder(part, args)
         self.parts = nn.ModuleDict(parts)
         self.size = sum(part.size for part in parts.values())
@@ -642,7 +648,7 @@ class OneHot(nn.Module):
         super().__init__()
         self.ndim = len(space.shape)
         self.size = 0
-        digits = []
+        digits = []  # a choice among 3 is one digit, of unit 1 and width 3; one among 4,096 is two, of units 1 and 64
         for choice, (count, start) in enumerate(zip(option_counts(space), np.ravel(space.start), strict=True)):
             units = [1] if count <= 1024 else [64**power for power in range(11) if 64**power < count]
             for unit in units:
@@ -697,19 +703,19 @@ class ImageEncoder(nn.Module):
 
 
 def conv_layers(kind: str, channels: int, side: int) -> list[nn.Module]:
-    if kind == "nature" and side < 36:
-        raise UsageError(f"--encoder nature needs 36 pixels a side, not {side}: use --encoder small")
     layers: list[nn.Module] = []
     if kind == "small":
         layers += [init(nn.Conv2d(channels, 16, min(3, side))), nn.ReLU(inplace=True)]
-    if kind == "nature":
+    elif kind == "nature" and side >= 36:
         for inputs, outputs, kernel, stride in (channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1):
             layers += [init(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)]
-    if kind == "impala":
+    elif kind == "impala":
         for inputs, outputs in (channels, 16), (16, 32), (32, 32):
             layers.append(init(nn.Conv2d(inputs, outputs, 3, padding=1), gain=1.0))
             layers += [nn.MaxPool2d(3, stride=2, padding=1), Residual(outputs), Residual(outputs)]
         layers.append(nn.ReLU())
+    elif kind != "mlp":
+        raise UsageError(f"--encoder {kind} has no layers for {side} pixels a side: use --encoder small")
     return layers
 
 
@@ -724,8 +730,8 @@ class Residual(nn.Module):
         return x + self.second(self.first(x.relu()).relu_())
 
 
-class Normalizer(nn.Module):
-    """Standardises the last axis by the statistics of all that it has observed, and clips the result."""
+class Statistics(nn.Module):
+    """The mean and the standard deviation of each column, over all rows so far. For observations and for rewards."""
 
     def __init__(self, size: int, dtype: Any = np.float32, damp_rare: bool = False) -> None:
         super().__init__()
@@ -740,11 +746,11 @@ class Normalizer(nn.Module):
         """Unlike `std`, 0 while nothing has varied."""
         return self.moments[2].sqrt().to(self.std.dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (x.to(self.mean.dtype) - self.mean).div_(self.std).clamp_(-10, 10).float()
+    @property
+    def peak(self) -> Tensor:
+        return self.moments[3].to(self.std.dtype)
 
-    def observe(self, rows: Tensor) -> None:
-        """Learn from the inputs [rows, size] of a rollout. Keep what you learn in buffers, which are saved."""
+    def add(self, rows: Tensor) -> None:
         if not len(rows):
             return
         count, mean, variance, peak = self.moments
@@ -764,29 +770,41 @@ class Normalizer(nn.Module):
             self.std.div_(torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1))
 
 
+class Normalizer(Statistics):
+    """Standardises the last axis. One of your own needs only these two methods, and buffers for what it learns."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.to(self.mean.dtype) - self.mean).div_(self.std).clamp_(-10, 10).float()
+
+    def observe(self, rows: Tensor) -> None:
+        """Learn from a rollout's inputs [rows, size]."""
+        self.add(limit_outliers(rows, self.spread))
+
+
 @torch.no_grad()
 def update_normalizers(agent: Agent, batch: Data) -> None:
-    """Let each `Normalizer` of the network, wherever it is, observe its inputs at the batch's valid steps."""
-    waiting = {x for name, x in agent.named_modules() if isinstance(x, Normalizer) and not name.endswith("statistics")}
+    """Show each module that has an `observe` method, wherever it is, its inputs at the batch's valid steps."""
+    waiting = {module for module in agent.modules() if hasattr(module, "observe")}
 
-    def observe(normalizer: Any, inputs: tuple[Tensor, ...]) -> None:
+    def show_once(normalizer: Any, inputs: tuple[Tensor, ...]) -> None:
         if normalizer in waiting:
             waiting.remove(normalizer)
-            rows = inputs[0].reshape(*batch["valid"].shape, -1, inputs[0].shape[-1])[batch["valid"]].flatten(0, 1)
-            normalizer.observe(limit_outliers(rows, normalizer.spread))
+            steps = inputs[0].reshape(*batch["valid"].shape, -1, inputs[0].shape[-1])
+            normalizer.observe(steps[batch["valid"]].flatten(0, 1))
 
-    for name, part in agent.named_modules():
-        if isinstance(part, VectorEncoder | ImageEncoder) and part.normalizer and ".parts." in name:
-            observe(part.normalizer, (part.arrange(batch["obs"][name.rpartition(".")[2]]),))
+    for encoder in (module for module in agent.modules() if isinstance(module, Encoder)):
+        for key, part in encoder.parts.items():
+            if isinstance(part, VectorEncoder | ImageEncoder) and part.normalizer:  # it reads the observation itself
+                show_once(part.normalizer, (part.arrange(batch["obs"][key]),))
     if waiting:  # only a forward pass shows the inputs of the others
         with ExitStack() as hooks:
             for normalizer in waiting:
-                hooks.enter_context(normalizer.register_forward_pre_hook(observe))
+                hooks.enter_context(normalizer.register_forward_pre_hook(show_once))
             agent.values(agent(batch)[1], batch["obs"])
 
 
 def limit_outliers(rows: Tensor, spread: Tensor) -> Tensor:
-    """For statistics to learn from: the rows, with no value more than 20 spreads outside their middle half.
+    """For statistics to learn from: each column clipped to 20 spreads below and above its quartiles.
 
     So one outlier moves the statistics little, and a size that keeps coming moves them a step each time.
     """
@@ -1138,19 +1156,22 @@ def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the running standard deviation of their discounted sum."""
+    """Divides rewards by the running standard deviation of their discounted sum.
+
+    A rare reward is many deviations large. Clipping would make all such rewards equal, so the divisor is instead
+    raised until no reward or sum is above 10.
+    """
 
     def __init__(self, gamma: float) -> None:
         super().__init__()
         self.gamma = gamma
         self.running_sum = torch.tensor(0.0)  # not saved: a continued run starts new episodes
-        self.statistics = Normalizer(1)
+        self.statistics = Statistics(1)
         self.is_inherited = False  # by --init-from, and not yet compared with this task
 
     def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
         statistics = self.statistics
-        peak = statistics.moments[3]
-        usual_size = torch.max(statistics.spread, torch.max(peak.float() / 10, rewards.abs().median()))
+        usual_size = statistics.spread.clamp(min=statistics.peak / 10).clamp(min=rewards.abs().median())
         limited = limit_outliers(rewards.reshape(-1, 1), usual_size).view_as(rewards)
         sums = []
         for reward, decay in zip(limited, self.gamma * ~rollout["start"][:-1], strict=True):
@@ -1159,11 +1180,12 @@ class RewardScaler(nn.Module):
         returns = torch.stack(sums)
         if self.is_inherited and returns.any():
             self.is_inherited = False
-            if not 1 / 30 < returns.abs().max() / torch.max(peak, statistics.spread) < 30:
-                statistics.moments.zero_()  # this task's rewards are on another scale
-        statistics.observe(returns[rollout["valid"]].unsqueeze(-1))
-        # A rare reward is many deviations large. Clipping would make all such rewards equal, so widen the scale.
-        return rewards / torch.max(statistics.std, torch.max(peak.float(), rewards.abs().max()) / 10)
+            ratio = returns.abs().max() / torch.max(statistics.peak, statistics.spread)
+            if not 1 / 30 < ratio < 30:  # this task's rewards are on another scale, so start anew
+                statistics.moments.zero_()
+        statistics.add(returns[rollout["valid"]].unsqueeze(-1))
+        largest = torch.max(statistics.peak, rewards.abs().max())
+        return rewards / torch.max(statistics.std, largest / 10)
 
 
 # ---- Algorithm -------------------------------------------------------------------------------------------------------
@@ -1247,7 +1269,7 @@ def gradient_step(loss_function: Callable, agent: Agent, optimizer: Any, batch: 
     grad_norm = clip_gradients(agent, optimizer, args)
     optimizer.step()
     with torch.no_grad():
-        means = torch.stack(list(charted.values())).flatten(1) @ weights.flatten()
+        means = torch.stack(list(charted.values())).flatten(1).float() @ weights.flatten()
     return dict(zip(charted, means, strict=True), grad_norm=grad_norm)
 
 
@@ -1482,10 +1504,10 @@ MARKS = {each.name: marks_of(FLAG_TYPES[each.name]) for each in fields(Args)}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """The flags that were typed. `train` fills in the others."""
+    """The flags that were typed; `train` fills in the others. --help takes its text from the comments in `Args`."""
     words = sys.argv[1:] if argv is None else argv
     groups = []
-    for text in inspect.getsource(Args).split("\n    # -- "):  # so that --help has the same headings
+    for text in inspect.getsource(Args).split("\n    # -- "):  # a group for each heading
         flags = []
         for name, comment in re.findall(r"(?m)^    (?!given:)(\w+): .*?(?:  # (.*))?$", text):
             default = field(default_factory=partial(getattr, Args(), name))
@@ -1495,26 +1517,39 @@ def parse_args(argv: list[str] | None = None) -> Args:
     description = f"{Args.__doc__} With --check-flags, it only checks them."
     parsed: Any = tyro.cli(make_dataclass("Flags", groups), args=words, description=description)
     values = {name: x for group in asdict(parsed).values() for name, x in group.items()}
+    # tyro does not say which values were typed, and which are defaults.
     typed = {name.replace("-", "_") for name in re.findall(r"(?m)^--([\w-]+)", "\n".join(words))}
     return Args(**{name: x for name, x in values.items() if name in typed or f"no_{name}" in typed})
 
 
 def given_flags(args: Args) -> Data:
-    """The flags that the user chose, if they are in their ranges."""
-    given = {name: getattr(args, name) for name in MARKS}
-    given = {name: x for name, x in given.items() if name in vars(args)["given"] or x != getattr(Args(), name)}
-    for name, value in given.items():
-        if name != "env_id" and not name.endswith("kwargs"):  # the environment gets those as they are
-            given[name] = value = plain(tuple(value) if isinstance(value, list) else value)
-        if name.endswith("kwargs") and not isinstance(value, dict):
+    """The flags that the user chose, checked."""
+    if type(args) is not Args:
+        raise UsageError(f"the fields of {type(args).__name__} would be lost: add your flags to Args itself")
+    flags = {name: getattr(args, name) for name in MARKS}
+    given = {name: x for name, x in flags.items() if name in vars(args)["given"] or x != getattr(Args(), name)}
+    return {name: checked_flag(name, x) for name, x in given.items()}
+
+
+def checked_flag(name: str, value: Any) -> Any:
+    if name == "env_id":
+        return value
+    if name.endswith("kwargs"):  # the environment gets those as they are, apart from the time limit
+        if not isinstance(value, dict):
             raise UsageError(f"""{as_flag(name)} must be a JSON object, such as '{{"size": 5}}'""")
-        if int in MARKS[name] and isinstance(value, float) and value.is_integer():  # a program may write 1e6
-            given[name] = int(value)
-        low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
-        for x in value if isinstance(value, tuple) else [value]:
-            if isinstance(x, int | float) and not (math.isfinite(x) and low <= x <= high):
-                raise UsageError(f"{as_flag(name)} must be finite and from {low} to {high}, not {x}")
-    return given
+        if (limit := plain(value.get("max_episode_steps"))) is not None and (type(limit) is not int or limit < 1):
+            raise UsageError(f"max_episode_steps in {as_flag(name)} must be a whole number above 0, not {limit!r}")
+        return value | ({"max_episode_steps": limit} if limit else {})
+    value = plain(tuple(value) if isinstance(value, list) else value)
+    choices = [mark for mark in MARKS[name] if isinstance(mark, str) and mark != "free"]
+    low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
+    for x in value if isinstance(value, tuple) else [value]:
+        if choices and isinstance(x, str) and x not in choices:
+            raise UsageError(f"{as_flag(name)} must be one of {', '.join(choices)}, not {x}")
+        if isinstance(x, int | float) and not (math.isfinite(x) and low <= x <= high):
+            raise UsageError(f"{as_flag(name)} must be finite and from {low} to {high}, not {x}")
+    is_whole = int in MARKS[name] and isinstance(value, float) and value.is_integer()  # a program may write 1e6
+    return int(value) if is_whole else value
 
 
 def resolve(given: Data, stored: Data, source: Data) -> Args:
@@ -1558,7 +1593,8 @@ def preset_flags(args: Args, source: Data) -> Data:
         preset = "continuous" if has_box else "discrete"
     flags = PRESETS[preset] | {"preset": preset}
     network = "encoder hidden_size mlp_layers activation layer_norm lstm_size linear_std action_momentum damp_rare"
-    flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split() if source}
+    if source:
+        flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
         if name in vars(args)["given"]:
             flags.pop(overridden, None)
@@ -1700,8 +1736,8 @@ class Run:
         self.callback = callback
         self.cleanup = cleanup
         self.given = given_flags(args)
-        self.stored = self.read(args.run_dir)
-        self.source = self.stored or self.read(args.init_from)  # of the first weights
+        self.stored = self.read(args.run_dir)  # the checkpoint to continue or evaluate; empty for a new run
+        self.source = self.stored or self.read(args.init_from)  # the checkpoint that gives the first weights
         self.args = args = resolve(self.given, self.stored, self.source)
         self.global_step = self.stored.get("global_step", 0)
         fresh: Data = dict(id=secrets.token_hex(4), script=SCRIPT.name, script_hashes=[], given=[], earlier_budgets=[])
@@ -1772,16 +1808,17 @@ class Run:
         if not self.source:
             return
         is_continued = self.stored and not self.args.eval_only
+        is_transfer = not self.stored  # by --init-from
         for name, before in self.source["task"].items():
             if before != self.task[name]:
                 change = f"the weights were trained with the {name} {before}, and now meet {self.task[name]}"
                 if name in ("observations", "action parts") or (name == "WRAPPERS" and is_continued):
                     raise UsageError(f"{change}: restore them")
                 warn(change)
-        if not self.stored and "init_log_std" in self.given:
+        if is_transfer and "init_log_std" in self.given:
             self.source["agent"] |= {key: x for key, x in agent.state_dict().items() if key.endswith("_std")}
         load_weights(agent, self.source)
-        agent.reward_scaler.is_inherited = not self.stored
+        agent.reward_scaler.is_inherited = is_transfer
         if is_continued:
             for name, part in parts.items():
                 part.load_state_dict(self.stored[name])
@@ -1814,7 +1851,8 @@ class Run:
                 stagger()
         if self.args.stagger and not stagger:
             warn("--stagger has no effect on a ready-made batch")
-        if (self.stored.get("args", {}) | self.given).get("mask_actions") and not envs.has_mask:
+        needs_mask = self.given.get("mask_actions") or (self.stored and self.args.mask_actions)
+        if needs_mask and not envs.has_mask:
             raise UsageError(f"--mask-actions needs discrete actions and a mask, and {self.args.env_id} gave none")
         self.args = replace(self.args, mask_actions=envs.has_mask)  # so that a loaded policy knows
         self.episodes = Episodes(envs.num_envs, skips_first=bool(stagger))
@@ -1869,7 +1907,8 @@ class Run:
             for number in signal.Signals:
                 is_ignored = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN  # under nohup
                 if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") and not is_ignored:
-                    self.cleanup.callback(signal.signal, number, signal.signal(number, note))
+                    earlier_handler = signal.signal(number, note)
+                    self.cleanup.callback(signal.signal, number, earlier_handler)
             self.cleanup.callback(faulthandler.cancel_dump_traceback_later)
 
     def check_signals(self) -> None:
@@ -1962,14 +2001,15 @@ class Run:
 
     def report_evaluation(self) -> Data:
         """What --eval-only does. It takes no lock, so the run may be training meanwhile."""
-        is_own_test = is_same_script(self.folder, self.stored) or not (self.folder / "eval.json").exists()
-        is_own_test &= self.stored["task"].items() <= self.task.items()
+        is_first = not (self.folder / "eval.json").exists()
+        may_write = is_same_script(self.folder, self.stored) or is_first  # eval.json is for the run's own test
+        may_write &= self.stored["task"].items() <= self.task.items()
         for name in "eval_seed", "eval_env_kwargs":
-            is_own_test &= plain(getattr(self.args, name)) == self.stored["args"].get(name, getattr(Args(), name))
+            may_write &= plain(getattr(self.args, name)) == self.stored["args"].get(name, getattr(Args(), name))
         result = {}
         if self.args.eval_episodes:
             result = self.play(self.agent, self.vector, self.args)
-            report(result, self.folder if is_own_test else None)
+            report(result, self.folder if may_write else None)
         if self.family != "simulator":
             self.env_cleanup.close()  # some environments allow only one at a time
         for hook in self.make_hooks():
@@ -2000,7 +2040,8 @@ class Run:
             while len(episodes) < wanted:
                 episodes += play_one_each(agent, Envs(vector, agent.actions, args), args, self)
         episodes = episodes if self.family == "simulator" else episodes[:wanted]  # it plays thousands at no extra cost
-        returns, lengths, successes, is_capped = map(np.array, zip(*(x for x in episodes if x[1]), strict=True))
+        columns = [np.array(column) for column in zip(*episodes, strict=True)]
+        returns, lengths, successes, is_capped = (x[columns[1] > 0] for x in columns)  # an absent agent's length is 0
         result = dict(returns=returns.tolist(), lengths=lengths.tolist(), capped=int(is_capped.sum()))
         is_told = ~np.isnan(successes)
         if is_told.any():  # one that was stopped at the cap, and does not say, has failed
@@ -2140,7 +2181,8 @@ def shares_simulator(args: Args, family: str) -> bool:
 def evaluation_seeds(args: Args, family: str) -> tuple[int, list[int]]:
     """One for the policy's noise, and one for each environment that plays."""
     episodes = max(args.eval_episodes, 1)
-    rounds = math.ceil(episodes / (args.num_envs if family in ("gymnasium", "game") else max(args.num_envs, 128)))
+    most = args.num_envs if family in ("gymnasium", "game") else max(args.num_envs, 128)  # a wide batch costs little
+    rounds = math.ceil(episodes / most)
     count = args.num_envs if shares_simulator(args, family) else math.ceil(episodes / rounds)
     first, noise, *others = make_seeds(args.seed if args.eval_seed is None else args.eval_seed, "evaluation", count + 1)
     return noise, [first, *others]
@@ -2203,7 +2245,10 @@ def try_flags(args: Args) -> None:
 def main() -> None:
     args = parse_args([word for word in sys.argv[1:] if word != "--check-flags"])
     try:
-        try_flags(args) if "--check-flags" in sys.argv else train(args)
+        if "--check-flags" in sys.argv:
+            try_flags(args)
+        else:
+            train(args)
     except (UsageError, EnvError, FloatingPointError) as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)

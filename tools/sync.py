@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OWN = {
     "ppo_multigpu.py": """__doc__ import-atexit from-datetime import-torch.distributed
         Args.num_envs Args.local_num_envs Args.sync_frac Args.backend Args.dist_timeout check_flags
-        Normalizer.observe collect RewardScaler.forward minibatches standardize gradient_step backpropagate update
+        Statistics.add collect RewardScaler.forward minibatches standardize gradient_step backpropagate update
         train warn mean_losses value_metrics main
         Ranks ranks all_reduce sum_gradients Stragglers RankRun SharedEpisodes SharedHook put_own_state_first
         SilentLogs""",

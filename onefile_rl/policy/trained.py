@@ -94,8 +94,7 @@ class TrainedPolicy:
         values = self.agent.values(features, step["obs"])["value"]
         if self.args.norm_reward:
             statistics = self.agent.reward_scaler.statistics
-            peak = statistics.moments[3].float()
-            values = values * torch.max(statistics.std, peak / 10)
+            values = values * torch.max(statistics.std, statistics.peak / 10)
         return values.numpy() if batched else values.item()
 
     def reset(self, rows: Any = None) -> None:

@@ -26,7 +26,7 @@ def test_statistics_equal_those_of_all_the_data(script, damp_rare, seed, sizes, 
     is_present[0, 1] = True
     data = torch.tensor(rng.normal([mean, 30, 0], 1, is_present.shape) * is_present, dtype=torch.float32)
     for part in data.split([0, *sizes, 0]):
-        normalizer.observe(part)
+        normalizer.add(part)
     usual_std, rare_std, _ = data.double().numpy().std(0)
     damping = np.sqrt(is_present[:, 1].mean()) if damp_rare else 1
     assert normalizer.mean.numpy() == pytest.approx(data.double().numpy().mean(0), rel=1e-6, abs=1e-6)
@@ -38,10 +38,10 @@ def test_statistics_do_not_drift_over_a_billion_samples_and_a_constant_reads_as_
     scale *= 1 if mean else 1e-9
     data = torch.tensor(np.random.default_rng(seed).normal([mean, 0.1, 1e15 / 3], [scale, 0, 0], (1000, 3)))
     normalizer = script.module.Normalizer(3, np.float64)
-    normalizer.observe(data)
+    normalizer.add(data)
     normalizer.moments[0] *= 1e6  # as if it had seen them a million times
     for part in data.repeat(2, 1).split(77):
-        normalizer.observe(part)
+        normalizer.add(part)
     assert normalizer.std.tolist() == pytest.approx([(data[:, 0] - mean).std(correction=0), 1, 1], rel=0.01, abs=0)
     assert abs(normalizer.mean[0] - data[:, 0].mean()) < 0.2 * scale and not normalizer(data)[:, 1:].any()
 

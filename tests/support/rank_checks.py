@@ -106,9 +106,9 @@ def check_fused_adam_gets_gradients_in_its_layout():
 def check_statistics_are_those_of_all_ranks():
     data = torch.arange(24.0).view(12, 2).where(torch.arange(12).unsqueeze(-1) < 3, 0)
     shared, alone = multi.Normalizer(2, damp_rare=True), ppo.Normalizer(2, damp_rare=True)
-    shared.observe(data.chunk(WORLD_SIZE)[RANK])
-    shared.observe(data[: 5 if RANK == 1 else 0])  # the other ranks have no valid step
-    alone.observe(torch.cat([data, data[:5]]))
+    shared.add(data.chunk(WORLD_SIZE)[RANK])
+    shared.add(data[: 5 if RANK == 1 else 0])  # the other ranks have no valid step
+    alone.add(torch.cat([data, data[:5]]))
     torch.testing.assert_close(shared.state_dict(), alone.state_dict(), rtol=1e-5, atol=1e-5)
 
 
