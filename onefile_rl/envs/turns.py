@@ -1,5 +1,6 @@
 """Games of two players in turns (PettingZoo's AECEnv). A step is the learner's move and the replies to it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -149,16 +150,14 @@ class TurnGames(Games):
         is_joined = masks.shape == (len(matches), size)
         return masks > 0 if is_joined else join_masks(masks, self.single_action_space, len(matches))
 
-    def random_choices(self, matches: list[Match]) -> list[np.ndarray]:
+    def random_choices(self, legal: np.ndarray) -> list[np.ndarray]:
         """For each discrete choice, the indices [N] of legal options."""
-        if not self.counts:
-            return []
-        legal = self.legal(matches)
         scores = (1 + self.np_random.random(legal.shape)) * legal
-        return [x.argmax(-1) for x in np.split(scores, np.cumsum(self.counts)[:-1], -1)]
+        bounds = itertools.pairwise([0, *itertools.accumulate(self.counts)])
+        return [scores[:, first:end].argmax(-1) for first, end in bounds]
 
     def random_moves(self, matches: list[Match]) -> Any:
-        choices = iter(self.random_choices(matches))
+        choices = iter(self.random_choices(self.legal(matches)))
         parts = []
         for space in leaves(self.single_action_space).values():
             if isinstance(space, Box):

@@ -89,11 +89,12 @@ class Opponent:
         generator = self.games.np_random
         for match in matches:
             match.opponent_state = match.opponent_state or OpponentState(generator.random(), self.first_step)
-        step = self.observe(matches)
+        legal = self.games.legal(matches)
+        step = self.observe(matches, legal)
         policy, _, state = self.agent(step)
-        is_random = generator.random(len(matches)) < [match.opponent_state.random_share for match in matches]
         action = policy.sample()
-        action = self.random_actions(matches).to(action).where(self.tensor(is_random[:, None]), action)
+        is_random = generator.random(len(matches)) < [match.opponent_state.random_share for match in matches]
+        action = self.random_actions(legal).to(action).where(self.tensor(is_random[:, None]), action)
         if self.has_memory:
             kept = {"start": torch.zeros_like(step["start"]), "last_action": action, "state": state}
             for row, match in enumerate(matches):
@@ -101,18 +102,21 @@ class Opponent:
                 match.opponent_state = match.opponent_state._replace(step=own)
         return self.agent.actions(action, lambda x: x.cpu().numpy())
 
-    def observe(self, matches: list[Match]) -> Data:
-        step = tree_map(lambda *rows: torch.cat(rows), *(match.opponent_state.step for match in matches))
+    def observe(self, matches: list[Match], legal: np.ndarray) -> Data:
+        if self.has_memory:
+            step = tree_map(lambda *rows: torch.cat(rows), *(match.opponent_state.step for match in matches))
+        else:  # the same, but faster
+            step = tree_map(lambda x: torch.cat([x] * len(matches)), self.first_step)
         obs = self.games.stack([match.position.obs for match in matches])
         step["obs"] = {key_of(path): self.tensor(reduce(getitem, path, obs)) for path in self.parts}
         if self.obeys_masks:
-            step["legal"] = self.agent.actions.legal(self.games.legal(matches), len(matches))
+            step["legal"] = self.agent.actions.legal(legal, len(matches))
         return step
 
-    def random_actions(self, matches: list[Match]) -> Tensor:
+    def random_actions(self, legal: np.ndarray) -> Tensor:
         """As the agent gives them: the index of each choice, and then each Box entry from -1 to 1."""
-        choices = self.games.random_choices(matches)
-        amounts = self.games.np_random.uniform(-1, 1, (len(self.agent.actions.zero) - len(choices), len(matches)))
+        choices = self.games.random_choices(legal)
+        amounts = self.games.np_random.uniform(-1, 1, (len(self.agent.actions.zero) - len(choices), len(legal)))
         return self.tensor(np.column_stack([*choices, *amounts]))
 
     def tensor(self, x: np.ndarray) -> Tensor:

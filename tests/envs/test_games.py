@@ -11,7 +11,7 @@ import torch
 from harness import Folder, Setup, every_script, frames, plumbing, trained
 from in_process import call
 from launchers import SMALL, succeed, torchrun
-from probes import ACTIONS, OBSERVATIONS
+from probes import ACTIONS, OBSERVATIONS, as_arrays
 from small_games import Ledger, Nim
 
 from onefile_rl.errors import EnvError, UsageError
@@ -113,12 +113,13 @@ def test_a_signal_in_self_play_saves_the_run_with_its_pool(script):
     torch.testing.assert_close(run.checkpoint()["progress"]["opponents"], pool, rtol=0, atol=0)
 
 
-def test_random_and_learned_opponents_move_in_any_space(script, monkeypatch):
+@pytest.mark.parametrize("kind", ["mixed", "scalar-box"])
+def test_random_and_learned_opponents_move_in_any_space(script, monkeypatch, kind):
     def step(game, action):
-        assert action is None or space.contains(action)
-        real(game, action and int(np.argmax(game.shown(game.agent_selection)[1])))
+        assert action is None or space.contains(as_arrays(action))
+        real(game, None if action is None else int(np.argmax(game.shown(game.agent_selection)[1])))
 
-    space, real = ACTIONS["mixed"], Ledger.step
+    space, real = ACTIONS[kind], Ledger.step
     monkeypatch.setattr(Ledger, "step", step)
     monkeypatch.setattr(Ledger, "action_space", lambda game, agent: space)
     monkeypatch.setattr(Ledger, "observation_space", lambda game, agent: OBSERVATIONS["scalar"])
