@@ -88,3 +88,15 @@ def test_any_two_that_apply_also_train():
         if "distillation" in pair and not {"gru", "transformer"} & {*pair}:
             flags += ["--distill-steps 64 --teacher", trained(copy, *flags)]
         assert Folder(trained(copy, *flags)).step() >= 96, pair
+
+
+def test_the_manual_s_map_encoder_and_normalizer_fit_the_script():
+    names = re.findall(r"`(\w+)`", PAGE.partition("| Flags |")[2].partition("\n\n")[0])
+    assert {name for name in names if not hasattr(PLAIN.module, name)} == {"info"}
+    classes = "".join(re.findall(r"(?s)```python\n(class .*?)```", PAGE))
+    changes = ("def train(", classes + "def train("), ("return OneHot(", "return Embedding(")
+    copy = imported(edited(*changes, ("= Normalizer(self.size", "= PeakNormalizer(self.size")))
+    weights = Folder(trained(copy, "--env-id Taxi-v4")).checkpoint()["agent"]
+    assert weights["encoder.parts.obs.table.weight"].shape == (500, 32)
+    normalizer = copy.module.load_policy(trained(copy)).agent.encoder.parts["obs"].normalizer
+    assert normalizer(normalizer.peak).tolist() == [1] * 4
