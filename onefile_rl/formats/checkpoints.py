@@ -1,6 +1,8 @@
 """Brings a checkpoint of an older format up to format 3, one format at a time."""
 
+import hashlib
 import re
+from pathlib import Path
 
 import torch
 
@@ -16,6 +18,18 @@ RENAMED_IN_2 = {
     r"^(actor|critic)\.second": r"\1.2",
 }
 RENAMED_IN_3 = {r"(\.parts\.[^.]+)\.(moments|mean|std|nonzeros)$": r"\1.normalizer.\2"}
+RELEASED_SCRIPTS = {  # how the SHA-256 of each script that wrote format 1 or 2 begins
+    "ppo": ("c5b2bff3a1d9", "3863f0853e5a", "b1c5c27c4b50"),
+    "ppo_multigpu": ("ec47c89186e4", "2aaab2dae069", "16489c5849fb"),
+    "ppg": ("2be3630e4bf9", "9976c37ba445", "1f0311089419"),
+    "a2c_gae": ("dbf96a62370f", "fe54a9672392", "b9e509773b72"),
+}
+
+
+def released_name(script: Path) -> str | None:
+    """Which of today's scripts acts as this stored one did. None if it was edited, as then nobody can tell."""
+    digest = hashlib.sha256(script.read_bytes()).hexdigest() if script.is_file() else ""
+    return next((name for name, starts in RELEASED_SCRIPTS.items() if digest.startswith(starts)), None)
 
 
 def migrate(stored: Data) -> Data:

@@ -8,7 +8,6 @@ The file is checked against `load_policy` before it is written. For a run of an 
 import argparse
 import importlib.util
 import logging
-import re
 import shlex
 import sys
 import warnings
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 
 from onefile_rl.errors import UsageError
+from onefile_rl.formats.checkpoints import released_name
 from onefile_rl.policy.graph import Graph, named_parts
 from onefile_rl.policy.trained import TrainedPolicy
 from onefile_rl.system import SCRIPTS, write_atomically
@@ -59,14 +59,13 @@ def load(run: Path, chosen: Path | None) -> TrainedPolicy:
 
 
 def choose_script(trainer: Path, stock: dict[str, Path]) -> Path:
-    """An installed script in place of the run's own copy, if that is the same, or too old to use this package."""
+    """An installed script in place of the run's own copy, if that is the same, or an earlier release of it."""
     for path in stock.values():
         if trainer.is_file() and trainer.read_bytes() == path.read_bytes():
             return path
     if torch.load(trainer.with_name("checkpoint.pt"), "cpu", weights_only=True)["format"] >= 3:
         return trainer
-    name = re.sub(r"(_format_\d+|_edit_[0-9a-f]+)+$", "", trainer.stem)
-    if name not in stock:
+    if not (name := released_name(trainer)):
         raise UsageError(f"{trainer}, which trained the run, cannot use this package: {UPGRADE}")
     return stock[name]
 

@@ -1,6 +1,7 @@
 """tools/export.py, whose files are played here with onnxruntime."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -126,7 +127,10 @@ def test_each_refusal_names_its_cause_and_a_named_script_finds_its_neighbours(ca
     script.run("--run-dir run --total-timesteps 1 --eval-episodes 0")
     Path("code/checkpoint.pt").write_text("?")
     released = unpacked("runs-0.3.0")
+    shutil.copytree(released / "masks-lstm", "edited")
+    Path("edited/ppo.py").write_text(Path("edited/ppo.py").read_text().replace("nn.Tanh", "nn.Softsign"))
     requests = {
+        "CHANGELOG": ["edited"],
         "no checkpoint.pt": ["nowhere"],
         "cannot read": ["code"],
         "no script": ["run", "--script", "gone.py"],

@@ -7,9 +7,12 @@ import pytest
 import torch
 from copies import edited
 from diaries import assert_same_action, evaluated_episodes
+from drawn import nested, simple_spaces
 from harness import ROOT, Script, Setup, trained
+from hypothesis import given
 
 import ppo
+from onefile_rl.formats.spaces import unpack_space
 from onefile_rl.policy.export import import_script
 
 PPO, PPG = Script(ROOT / "ppo.py"), Script(ROOT / "ppg.py")
@@ -121,3 +124,9 @@ def test_the_value_is_in_the_units_of_the_environment():
     flags = "--env-id probes:Constant-v0 --gamma 0.5 --norm-reward --total-timesteps 6000"
     policy = ppo.load_policy(trained(PPO, flags, {"reward": 50, "max_episode_steps": 5}))
     assert policy.value(np.ones(1, np.float32)) == pytest.approx(100, rel=0.03)
+
+
+@given(nested(simple_spaces))
+def test_a_stored_space_comes_back_equal_and_in_order(space):
+    restored = unpack_space(ppo.pack_space(space))
+    assert restored == space and list(ppo.leaves(restored)) == list(ppo.leaves(space))

@@ -21,6 +21,7 @@ from onefile_rl.trees import leaves
 
 CLOSE = dict(rtol=1e-4, atol=1e-5)
 RECIPES = "gru", "transformer", "entity-encoder"
+UNRELEASED = "format-1/ppo", "format-1/ppg", "format-1/a2c_gae"  # by scripts from before the first release
 USUAL = "runs-0.3.0/masks-lstm", "runs-0.3.0/old-spaces", "format-1/ppg-dual-lstm", "format-2/mixed"
 
 
@@ -121,7 +122,7 @@ def test_it_continues_whole(name, opened):
     assert changed <= set(run.json("config")["free"])
 
 
-@pytest.mark.parametrize("name", [name for name in TRAINED if name.startswith("format-1") and "-" in name[9:]])
+@pytest.mark.parametrize("name", [name for name in TRAINED if name.startswith("format-1") and name not in UNRELEASED])
 def test_each_of_adam_s_moments_stays_with_its_weight(name, opened):
     """The weights are found by value, so that this shares no table of names with the migration."""
 
@@ -155,7 +156,7 @@ def test_it_starts_a_new_run_that_acts_as_it_did(name, opened):
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in USUAL else pytest.mark.exhaustive) for x in RUNS])
 def test_its_export_gives_its_actions(name, opened, monkeypatch):
     run, script = opened
-    chosen = ["--script", "my_ppo.py"] if name.endswith(RECIPES) else []
+    chosen = ["--script", script.__file__] if name.endswith(RECIPES) or name in UNRELEASED else []
     monkeypatch.setattr(sys, "argv", ["export", "run", "--out", "policy.onnx", *chosen])
     assert export.main() == 0
     session = onnxruntime.InferenceSession("policy.onnx")
