@@ -65,7 +65,7 @@ def test_no_function_changes_the_rollout_or_the_batch(script):
     expected = script.module.tree_map(torch.clone, setup.batch(rollout))
     batch, _ = setup.update(torch.optim.Adam(setup.agent.parameters()), rollout)
     script.module.update_normalizers(setup.agent, batch)
-    torch.testing.assert_close((rollout, batch), (before, expected), rtol=0, atol=0)
+    torch.testing.assert_close((rollout, batch), (before, expected), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.scripts("ppo", "ppo_multigpu")

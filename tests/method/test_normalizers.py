@@ -42,7 +42,7 @@ def test_statistics_do_not_drift_over_a_billion_samples_and_a_constant_reads_as_
     normalizer.moments[0] *= 1e6  # as if it had seen them a million times
     for part in data.repeat(2, 1).split(77):
         normalizer.add(part)
-    assert normalizer.std.tolist() == pytest.approx([(data[:, 0] - mean).std(correction=0), 1, 1], rel=0.01, abs=0)
+    assert normalizer.std.tolist() == pytest.approx([(data[:, 0] - mean).numpy().std(), 1, 1], rel=0.01, abs=0)
     assert abs(normalizer.mean[0] - data[:, 0].mean()) < 0.2 * scale and not normalizer(data)[:, 1:].any()
 
 
@@ -129,9 +129,9 @@ def test_inherited_statistics_stay_unless_the_rewards_are_on_another_scale(scrip
 @given(seed=seeds, offset=st.sampled_from([0, 2e7]), scale=st.sampled_from([1e-6, 1, 1e6]))
 def test_usual_values_pass_unchanged_and_an_outlier_is_pulled_in(seed, offset, scale):
     rows = torch.tensor(np.random.default_rng(seed).normal(offset, scale, (500, 3)))
-    assert torch.equal(ppo.limit_outliers(rows, torch.zeros(3)), rows)
+    assert torch.equal(ppo.limit_outliers(rows, rows.new_zeros(3)), rows)
     rows[seed % 500, 1] += 1e9 * scale
-    limited = ppo.limit_outliers(rows, torch.zeros(3))
+    limited = ppo.limit_outliers(rows, rows.new_zeros(3))
     assert (limited != rows).sum() == 1 and (limited - offset).abs().max() < 50 * scale
 
 

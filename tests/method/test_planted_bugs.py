@@ -40,7 +40,7 @@ BUGS = {  # a test and its case; then for each bug, the right text and the wrong
     ("test_resume", "test_everything_continues"): {
         "the weights are not loaded": ("load_weights(agent, self.source)", "pass"),
         "the optimiser is not restored": ("part.load_state_dict(self.stored[name])", "pass"),
-        "the statistics are not saved": ("4, size, dtype=torch.float64))", "4, size).double(), persistent=False)"),
+        "the statistics start anew": ("reward_scaler.is_inherited =", "reward_scaler.statistics.moments[:] ="),
     },
     ("test_resume", "test_logs_are_cut_back_after_a_kill_even_where_there_is_no_flock", None): {
         "episodes are not cut back": ("self.csv.truncate(kept_size)", "pass"),

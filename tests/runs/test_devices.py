@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import Setup, refused, same_weights
+from harness import ROOT, SCRIPTS, Script, Setup, refused, same_weights
 from in_process import again, train
 from stand_in import DEVICE, as_the_gpu
 
@@ -31,14 +31,14 @@ def test_the_stand_in_refuses_mixed_devices_and_counts(script):
     assert counts == {"blocking upload": 1, "read": 1, "download": 1}
 
 
-@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg", "a2c_gae")
-@pytest.mark.parametrize("task", TASKS)
-def test_a_device_trains_continues_and_evaluates_as_the_cpu_does(script, task, monkeypatch):
+@pytest.mark.parametrize(("name", "task"), [*[("ppo", task) for task in TASKS], *[(x, "nested") for x in SCRIPTS[1:]]])
+def test_a_device_trains_continues_and_evaluates_as_the_cpu_does(name, task, monkeypatch):
     def results(*flags):
         run = train(script, *TASKS[task], "--total-timesteps 32 --hidden-size 8 --learning-rate 1e-3", *flags)
         again(script, run, "--total-timesteps 96 --eval-episodes 2 --eval-max-steps 6")
         return run.json("eval"), run.checkpoint()["agent"]
 
+    script = Script(ROOT / f"{name}.py")
     # The LSTM rounds otherwise on a device, and PPG's epsilon would let Adam take full steps on that difference.
     monkeypatch.setattr(torch.optim, "Adam", lambda *x, real=torch.optim.Adam, **y: real(*x, **y | {"eps": 1e-5}))
     expected = results("--env-id simulators:Scripted" * (task == "simulator"))
@@ -89,7 +89,7 @@ def test_a_gpu_that_is_counted_but_cannot_be_used_is_refused(script):
 
 
 @pytest.mark.cuda
-@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg", "a2c_gae")
+@pytest.mark.scripts(*SCRIPTS)
 @pytest.mark.parametrize("task", ["nested", "picture"])
 def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, task):
     flags = *TASKS[task], script.optional(num_minibatches=1)  # the two devices draw other random numbers

@@ -32,6 +32,7 @@ def witnessed():
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["sync", "auto"])
 @settings(max_examples=8, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 @given(
@@ -121,7 +122,11 @@ def test_taxi_s_mask_is_obeyed_unless_that_is_turned_off(script):
 @pytest.mark.parametrize("fault", [*MISFITS, *RESULTS])
 def test_a_misfit_stops_the_run_and_the_checkpoint_stands(script, fault, kind):
     flags = "--checkpoint-interval 0 --run-dir run --env-id", KINDS[kind].format("Misfit"), {"fault": fault}
-    is_named = fault not in ("key", "terminated", *["shape", "none", "nested", "reward"] * (kind == "native"))
+    is_named = fault not in (
+        "key",
+        "terminated",
+        *["shape", "broadcastable", "none", "nested", "reward"] * (kind == "native"),
+    )
     with pytest.raises(EnvError, match="obs" if fault in MISFITS else "reward") if is_named else pytest.raises(RAW):
         script.module.train(script.args(*flags))
     assert Folder("run").step() == 64 and not Path("run/summary.json").exists()
@@ -156,10 +161,10 @@ def test_nan_stops_the_run_and_spares_the_checkpoint(script, fault):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_arrays_of_one_and_an_info_that_varies(script, kind):
-    flags = "--episodic-life --total-timesteps 3000 --num-envs 8 --learning-rate 1e-2 --eval-episodes 5 --eval-greedy"
+    flags = "--episodic-life --total-timesteps 3000 --num-envs 8 --learning-rate 1e-2 --eval-episodes 8 --eval-greedy"
     folder = train(script, flags, "--env-id", KINDS[kind].format("Arrays"))
     assert set(folder.chart("charts/success_rate")[:, 1]) == {0.5}
-    assert folder.json("eval")["returns"] == folder.json("eval")["lengths"] == [1] * 5
+    assert folder.json("eval")["returns"] == folder.json("eval")["lengths"] == [1] * 8
 
 
 def test_a_reward_of_any_type_of_number_trains_and_the_old_gym_interface_is_refused(script, monkeypatch):

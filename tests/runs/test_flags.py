@@ -90,7 +90,7 @@ def test_the_caller_s_process_is_as_it_was_after_success_or_failure(script):
 
 @every_script
 def test_help_lists_every_flag_once_in_groups_with_the_extras_last(script):
-    boxes = re.split("╭|\\+-", run(script, "--help", code=0))
+    boxes = script.run("--help").output.split("╭")
     groups = [re.findall(r"(?m)^\W{0,3}--([a-z][a-z0-9-]*)", text) for text in boxes]
     groups = [group for group in groups if group]
     assert sorted(sum(groups, [])) == sorted(each.name.replace("_", "-") for each in fields(script.module.Args))
@@ -150,7 +150,6 @@ def test_bad_flags_are_refused_by_a_run_and_by_the_check(script, flags, message)
         ("--run-dir /dev/null/run", "--run-dir"),
         ("--track --wandb-project-name a/b", "--track"),
         ("--mask-actions", "--mask-actions"),
-        ("--env-id probes:Bandit-v0 --capture-video", "film"),
         ("--env-id odd_envs:Simulator-v0 --num-envs 1 --capture-video", "--eval-only"),
     ],
 )

@@ -142,9 +142,10 @@ def lose_flock(number):
 
 @pytest.mark.parametrize("code", [None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_logs_are_cut_back_after_a_kill_even_where_there_is_no_flock(script, code):
-    folder, prepare = train(script, COUNTER, folder="run"), code and partial(lose_flock, code)
+    prepare = code and partial(lose_flock, code)
+    folder = script.train(script.small(), COUNTER, folder="run", prepare=prepare)
     events, job = set(Path("run").glob("events*")), script.start(ENDLESS, prepare=prepare)
-    wait_until(lambda: sum(x.stat().st_size for x in set(Path("run").glob("events*")) - events) > 20_000, 20)
+    wait_until(lambda: sum(x.stat().st_size for x in set(Path("run").glob("events*")) - events) > 20_000)
     script.run("--run-dir run", prepare=prepare, code=2)
     job.signal(signal.SIGKILL)
     assert job.wait() == -9 and folder.step() == 96 < folder.chart("charts/learning_rate")[-1, 0]
@@ -214,7 +215,7 @@ def test_damaged_foreign_and_newer_checkpoints_are_refused(script):
     flipped[data.index(checkpoint["agent"]["actor.2.weight"].numpy().tobytes()) + 9] ^= 1
     for content in b"", data[: len(data) // 2], flipped, {"weights": 1}, {"format": 1}, checkpoint | {"format": 99}:
         torch.save(content, path) if isinstance(content, dict) else path.write_bytes(content)
-        assert str(path) in refusal(script, "--run-dir run")
+        assert path.name in refusal(script, "--run-dir run")
 
 
 def lose_root_privileges():

@@ -123,6 +123,7 @@ def as_the_gpu(module, lacking=()):
             mock.patch.object(module, "find_device", lambda args: DEVICE if args.cuda else CPU),
             mock.patch.multiple(torch, **builders),
             mock.patch.object(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused"),
+            mock.patch("torch.nn.utils.clip_grad._device_has_foreach_support", return_value=True),
             Mode(),
         ):
             yield COUNTS
