@@ -1712,7 +1712,9 @@ def checked_flag(name: str, value: Any) -> Any:
         if (limit := plain(value.get("max_episode_steps"))) is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"max_episode_steps in {as_flag(name)} must be a whole number above 0, not {limit!r}")
         return value | ({"max_episode_steps": limit} if limit else {})
-    value = plain(tuple(value) if isinstance(value, list) else value)
+    if isinstance(getattr(Args, name, None), tuple):  # a program may give a list, or one entry alone
+        value = tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+    value = plain(value)
     choices = [mark for mark in MARKS[name] if isinstance(mark, str) and mark != "free"]
     low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
     for x in value if isinstance(value, tuple) else [value]:
@@ -1842,6 +1844,18 @@ def write_atomically(path: Path, content: bytes | Data) -> None:
         file.flush()
         os.fsync(file.fileno())
     unfinished.replace(path)
+
+
+def lock_folder(folder: Path) -> Any:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError("it is read-only")
+    try:
+        return filelock.FileLock(folder / ".lock", timeout=0).acquire()
+    except filelock.Timeout:
+        raise
+    except OSError:  # some network file systems have no flock
+        return filelock.SoftFileLock(folder / ".lock.soft", timeout=0).acquire()
 
 
 def load_weights(agent: nn.Module, stored: Data) -> None:
@@ -2050,8 +2064,7 @@ class Run:
             if not self.stored and os.path.exists(folder / name):
                 raise UsageError(f"{folder / name} is in the way, with no checkpoint to continue: use a new --run-dir")
         with refusing(OSError, f"{folder} is in use by a live run, or cannot be written", "use another --run-dir"):
-            folder.mkdir(parents=True, exist_ok=True)
-            self.cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            self.cleanup.enter_context(lock_folder(folder))
         if read_checkpoint(folder).get("global_step", 0) != self.global_step:
             raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
         progress = self.progress
