@@ -1545,7 +1545,8 @@ def checked_flag(name: str, value: Any) -> Any:
     value = plain(value)
     choices = [mark for mark in MARKS[name] if isinstance(mark, str) and mark != "free"]
     low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
-    for x in value if isinstance(value, tuple) else [value]:
+    entries = value if isinstance(value, tuple) else [value]
+    for x in entries:
         if choices and isinstance(x, str) and x not in choices:
             raise UsageError(f"{as_flag(name)} must be one of {', '.join(choices)}, not {x}")
         if isinstance(x, int | float) and not (math.isfinite(x) and low <= x <= high):
