@@ -280,8 +280,8 @@ def make_atari_or_envpool(args: Args, seeds: list[int]) -> Any:
 
     spec = find_spec(args.env_id)
     registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
-    raw_frames = ("frameskip", 1), ("obs_type", "rgb"), ("obs_type", "grayscale"), ("render_mode", "rgb_array")
-    registered = {name: x for name, x in registered.items() if x is not None and (name, x) not in raw_frames}
+    stock = dict(frameskip=(1, 4), obs_type=("rgb", "grayscale"), render_mode=("rgb_array",))  # these yield to ATARI
+    registered = {name: x for name, x in registered.items() if x is not None and x not in stock.get(name, ())}
     settings |= ATARI | registered | args.env_kwargs | {"reward_clipping": False}
     if spec.additional_wrappers or spec.kwargs.keys() & unsafe or not isinstance(settings["frameskip"], int):
         raise UsageError(f"ALE cannot batch {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
@@ -821,7 +821,7 @@ class Statistics(nn.Module):
 
 
 class Normalizer(Statistics):
-    """Standardises the last axis. One of your own needs only these two methods, and buffers for what it learns."""
+    """Standardises the last axis. Your own needs only these two methods, and buffers for what it learns."""
 
     def forward(self, x: Tensor) -> Tensor:
         return (x.to(self.mean.dtype) - self.mean).div_(self.std).clamp_(-10, 10).float()

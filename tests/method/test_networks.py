@@ -164,3 +164,8 @@ def test_a_critic_that_starts_at_zero_still_learns(script):
     flags = "--value-gain 0 --no-norm-obs --no-norm-reward --total-timesteps 3000", script.optional(init="ppg")
     values = train(script, *flags).chart("rollout/value_mean")[:, 1]
     assert values[0] == 0 and values[-10:].mean() > 1
+
+
+def test_init_zeroes_biases_but_not_a_norm_layer_s_scale():
+    linear, norm = ppo.init(nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)))
+    assert not linear.bias.any() and norm.weight.tolist() == [1] * 4

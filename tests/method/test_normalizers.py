@@ -66,6 +66,22 @@ def test_a_subclass_deep_in_the_network_observes_its_valid_inputs_once(script, l
         torch.testing.assert_close(encoder.parts["obs"].normalizer.mean, batch["obs"]["obs"][batch["valid"]].mean(0))
 
 
+@once
+def test_a_normalizer_of_one_s_own_observes_every_step_and_leaves_the_rewards_alone(script, monkeypatch):
+    class Counter(torch.nn.Identity):
+        def __init__(self, *arguments):
+            super().__init__()
+            self.count = torch.nn.Buffer(torch.tensor(0))
+
+        def observe(self, rows):
+            self.count += len(rows)
+
+    monkeypatch.setattr(script.module, "Normalizer", Counter)
+    run = train(script)
+    agent = run.checkpoint()["agent"]
+    assert agent["encoder.parts.obs.normalizer.count"] == agent["reward_scaler.statistics.moments"][0] == run.step()
+
+
 @pytest.mark.scripts("ppo", "ppo_multigpu", "ppg")
 def test_the_update_sees_the_statistics_that_acting_saw(script):
     run = train(script, "--env-id Pendulum-v1 --learning-rate 0")

@@ -105,6 +105,15 @@ def test_atari_keeps_its_registered_settings_or_is_refused(script, monkeypatch, 
     assert calls[0]["repeat_action_probability"] == kwargs["repeat_action_probability"]
 
 
+@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_atari_s_frames_follow_an_edit(script, monkeypatch, env_id):
+    monkeypatch.setattr(script.module, "ATARI", script.module.ATARI | dict(img_height=48, frameskip=2))
+    envs = open_vector(script.module, Args(env_id=env_id), [1])
+    first, second = (envs.step(np.zeros(1, int)) for _ in range(2))
+    assert first[0].shape == (1, 4, 48, 84)
+    assert second[4]["episode_frame_number"] - first[4]["episode_frame_number"] == 2
+
+
 def test_wrappers_apply_or_are_refused(script, monkeypatch):
     monkeypatch.setattr(script.module, "WRAPPERS", [lambda env: gym.wrappers.TransformReward(env, lambda x: -x)])
     result = train(script, "--eval-episodes 1").json("eval")

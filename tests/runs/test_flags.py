@@ -77,6 +77,11 @@ def test_args_that_cannot_work(script, flags):
     assert not os.listdir()
 
 
+def test_a_subclass_of_args_is_refused_as_its_flags_would_be_lost(script):
+    with pytest.raises(UsageError, match="Mine"):
+        script.module.train(type("Mine", (Args,), {})())
+
+
 def test_the_caller_s_process_is_as_it_was_after_success_or_failure(script):
     def state_after(action):
         random.seed(5), np.random.seed(5), torch.manual_seed(5)
