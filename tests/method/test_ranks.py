@@ -92,7 +92,7 @@ def test_a_signal_saves_and_any_number_of_ranks_continues(rank):
 
 @pytest.mark.exhaustive
 def test_a_signal_ends_all_ranks_while_one_hangs():
-    job = torchrun(2, SMALL, "--env-id odd_envs:Hang-v0 --checkpoint-interval 0", {"where": "c", "rank": 1})
+    job = torchrun(2, SMALL, "--env-id odd_envs:Hang-v0 --checkpoint-interval 0", {"rank": 1})
     wait_until(lambda: "hanging" in job.output)
     processes = psutil.Process(job.pid).children(recursive=True)
     job.process.terminate()

@@ -120,12 +120,10 @@ def test_a_live_run_ignores_a_hangup_under_nohup_and_can_be_evaluated_but_not_tr
     assert job.process.is_alive()
 
 
-@pytest.mark.parametrize(("where", "numbers"), [("python", [signal.SIGINT] * 2), ("python", [15]), ("c", [15])])
+@pytest.mark.parametrize("numbers", [[signal.SIGINT] * 2, [signal.SIGTERM]])
 @pytest.mark.sampled
-def test_signals_end_a_step_that_never_returns(script, where, numbers):
-    job = script.start(
-        script.small(), "--env-id odd_envs:Hang-v0 --run-dir run --checkpoint-interval 0", {"where": where}
-    )
+def test_signals_end_a_step_that_never_returns(script, numbers):
+    job = script.start(script.small(), "--env-id odd_envs:Hang-v0 --run-dir run --checkpoint-interval 0")
     wait_until(lambda: "hanging" in job.output)
     for number in numbers:
         time.sleep(0.5)

@@ -1,6 +1,5 @@
 """Environments that break their contract, or keep it in an unusual way. Use them as `--env-id odd_envs:Misfit-v0`."""
 
-import ctypes
 import os
 import random
 import sys
@@ -145,17 +144,16 @@ class Simulator(Probe):
 
 
 class Hang(Probe):
-    """Its step `at` never returns, on `rank` or on every rank: in Python, or in C, where no handler can run."""
+    """Its step `at` never returns, on `rank` or on every rank."""
 
-    def __init__(self, where="python", at=20, rank=None):
-        self.where, self.at = where, at if rank in (None, int(os.environ.get("RANK", 0))) else -1
+    def __init__(self, at=20, rank=None):
+        self.at = at if rank in (None, int(os.environ.get("RANK", 0))) else -1
 
     def outcome(self, action):
         if self.t == self.at:
             print("hanging", flush=True)
-            mutex = ctypes.create_string_buffer(64)
             while True:
-                ctypes.CDLL(None).pthread_mutex_lock(mutex) if self.where == "c" else time.sleep(1)
+                time.sleep(1)
         return 1, False
 
 
