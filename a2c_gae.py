@@ -883,9 +883,16 @@ class Actions(nn.Module):
             kind = "box" if isinstance(part, Box) else "choice"
             self.parts.append(ActionPart(part, next_column[kind]))
             next_column[kind] += math.prod(part.shape)
+        self.is_index = isinstance(space, Discrete) and space == Discrete(space.n)
+        is_vector = isinstance(space, Box) and space.dtype == np.float32 and len(space.shape) == 1
+        self.is_unit_box = is_vector and bool((spaces[0].low == -1).all() and (spaces[0].high == 1).all())
 
     def forward(self, action: Tensor, convert: Callable) -> Any:
         """The action as the environment takes it. Only there is it clipped: learning needs the one that was drawn."""
+        if self.is_index:  # shortcuts for the two usual spaces, which save a tenth of a compiled step
+            return convert(action.flatten().clone())
+        if self.is_unit_box:
+            return convert(action.nan_to_num(-1.0).clamp_(-1, 1))
         return nest(self.space, (convert(part(action)) for part in self.parts))
 
     def features(self, action: Tensor) -> Tensor:
