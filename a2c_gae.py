@@ -2192,9 +2192,12 @@ def report(result: Data, folder: Path | None) -> None:
 
 def try_flags(args: Args) -> None:
     """What --check-flags does. A simulator is not opened, as that may take minutes and a GPU."""
+    given = given_flags(args)
     stored = read_checkpoint(args.run_dir)
-    args = resolve(given_flags(args), stored, stored or read_checkpoint(args.init_from))
     with opening(args):
+        if not (stored or args.preset) and env_family(args) == "simulator":
+            return  # the other flags depend on its spaces
+        args = resolve(given, stored, stored or read_checkpoint(args.init_from))
         family = env_family(args)
     if family != "simulator":
         Agent(*find_spaces(args), args)

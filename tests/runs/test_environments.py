@@ -15,7 +15,7 @@ from harness import Folder, every_script, no_process_is_left, open_vector, same_
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from in_process import again, refusal, run, train
-from odd_envs import MISFITS, RESULTS
+from odd_envs import MISFITS, RESULTS, Simulator
 
 from ppo import Args, EnvError, UsageError
 
@@ -195,6 +195,7 @@ def test_the_global_generators_follow_the_seed_and_never_repeat(script, source, 
 
 
 @pytest.mark.parametrize(("rule", "flags"), [("one", "--num-envs 1"), ("all", ""), ("raise", ""), ("exit", "")])
-def test_a_delicate_simulator_trains_and_evaluates(script, rule, flags):
+def test_a_delicate_simulator_trains_and_evaluates(script, rule, flags, monkeypatch):
+    monkeypatch.setattr(Simulator, "live", set())  # a close() that fails leaves some open
     folder = train(script, "--env-id odd_envs:Simulator-v0 --eval-episodes 2", flags, {"rule": rule})
     assert folder.json("eval")["lengths"] == [3, 3] and ("close()" in folder.output) == (rule in ("raise", "exit"))
