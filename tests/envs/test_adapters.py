@@ -4,10 +4,10 @@ import sys
 
 import numpy as np
 import pytest
-from harness import SUPPORT, Setup, plumbing, trained
+from harness import SUPPORT, Setup, ppo_only, trained
 from launchers import SMALL, succeed, torchrun
 
-pytestmark = plumbing
+pytestmark = ppo_only
 ISAAC = "--env-id examples.isaac_lab_tasks:IsaacLab --preset robot --hidden-size 8"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from harness import Folder, Setup, every_script, frames, plumbing, trained
+from harness import Folder, Setup, every_script, frames, ppo_only, trained
 from in_process import call
 from launchers import SMALL, succeed, torchrun
 from probes import ACTIONS, OBSERVATIONS, as_arrays
@@ -18,7 +18,7 @@ from onefile_rl.errors import EnvError, UsageError
 from onefile_rl.policy import export
 from onefile_rl.training import self_play
 
-pytestmark = plumbing
+pytestmark = ppo_only
 RELAY, LEDGER, NIM = (f"--env-id small_games:{name}" for name in ("Relay", "Ledger", "Nim"))
 
 

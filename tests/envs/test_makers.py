@@ -7,9 +7,9 @@ from pathlib import Path
 import gymnasium as gym
 import probes
 import pytest
-from harness import Folder, hide, plumbing, same_weights, trained
+from harness import Folder, hide, ppo_only, same_weights, trained
 
-pytestmark = plumbing
+pytestmark = ppo_only
 SMALL = dict(num_envs=4, num_steps=8, total_timesteps=96, eval_episodes=2, cuda=False)
 SIZES = []
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from drawn import nested, simple_spaces
 from gymnasium import spaces
-from harness import ROOT, Folder, Script, Setup, plumbing, trained
+from harness import ROOT, Folder, Script, Setup, ppo_only, trained
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import factors, log_prob_and_entropy, option_counts
@@ -15,7 +15,7 @@ from torch.distributions import kl_divergence
 from onefile_rl import join_masks
 from onefile_rl.errors import EnvError, UsageError
 
-pytestmark = plumbing
+pytestmark = ppo_only
 MASKED, BATCH = "--env-id masked_envs:Masked-v0", "--env-id masked_envs:MaskedBatch-v0"
 BUTTONS = spaces.Dict(fire=spaces.MultiBinary(2), move=spaces.Discrete(3))
 GRID = spaces.MultiDiscrete([2, 2])

@@ -8,13 +8,13 @@ import numpy as np
 import probes
 import pytest
 import torch
-from harness import ROOT, Folder, Setup, every_script, plumbing, same_weights, trained
+from harness import ROOT, Folder, Setup, every_script, ppo_only, same_weights, trained
 from simulators import diary
 from torch.overrides import TorchFunctionMode
 
 from onefile_rl.training.logged_info import LoggedInfo
 
-pytestmark = plumbing
+pytestmark = ppo_only
 SCRIPTED, POINT_MASS = "--env-id simulators:Scripted-v0", "--env-id examples.point_mass:PointMass-v0"
 FUNCTION = "--env-id simulators:scripted"
 NEXT_STEP = {"mode": "next", "tensors": False}

@@ -16,14 +16,14 @@ import probes
 import psutil
 import pytest
 import torch
-from harness import CLEANUP, Folder, no_process_is_left, plumbing, same_weights, trained, wait_until
+from harness import CLEANUP, Folder, no_process_is_left, ppo_only, same_weights, trained, wait_until
 from launchers import SMALL, succeed, torchrun
 
 from onefile_rl import make_vector
 from onefile_rl.envs import workers
 from onefile_rl.errors import EnvError
 
-pytestmark = plumbing
+pytestmark = ppo_only
 RANDOM = "--env-id probes:Random-v0"
 TASKS = {
     "nested": (RANDOM, "--lstm-size 4", {"obs": "nested", "action": "mixed"}),

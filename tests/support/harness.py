@@ -23,7 +23,7 @@ SUPPORT = ROOT / "tests/support"
 SCRIPTS = ["ppo", "ppo_multigpu", "ppg", "a2c_gae"]
 
 # Most definitions are the same text in all four, so their tests run on one.
-plumbing, every_script = pytest.mark.scripts("ppo"), pytest.mark.scripts(*SCRIPTS)
+ppo_only, every_script = pytest.mark.scripts("ppo"), pytest.mark.scripts(*SCRIPTS)
 
 runs.FORK.set_forkserver_preload([*runs.PRELOADED, "harness", "probes", "pytest"])
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 from curves import TRAP, evals, has_the_best
-from harness import Folder, frames, has_clean_logs, open_vector, plumbing, refused, same_weights, trained
+from harness import Folder, frames, has_clean_logs, open_vector, ppo_only, refused, same_weights, trained
 
 from onefile_rl.training.video import ATARI_IN_COLOUR
 
-pytestmark = plumbing
+pytestmark = ppo_only
 EVERY = "--eval-interval 60 --eval-episodes 4 --eval-seed 5"
 WORSE = """--eval-env-kwargs '{"pay": -1}'"""
 LEVELS = "--env-id diaries:Levels-v0"
