@@ -949,6 +949,8 @@ class ActionPart(nn.Module):
             is_bounded = space.bounded_below & space.bounded_above & (low > -1e30) & (high < 1e30)
             centre = np.where(is_bounded, high / 2 + low / 2, np.clip(0, low + 1, high - 1))
             constants = dict(low=low, high=high, centre=centre, radius=np.where(is_bounded, high / 2 - low / 2, 1))
+            if self.dtype == torch.long:  # float64 cannot hold its largest bounds
+                constants.update(exact_low=space.low, exact_high=space.high)
         for name, x in constants.items():
             self.register_buffer(name, torch.tensor(x), persistent=False)
 
@@ -958,7 +960,8 @@ class ActionPart(nn.Module):
             return (x.long() + self.start).to(self.dtype)
         x = self.centre.addcmul(self.radius, x.to(self.centre.dtype))
         x = x.fmax(self.low).fmin(self.high)  # unlike clamp, legal even from NaN
-        return (x if self.dtype.is_floating_point else x.round()).to(self.dtype)
+        x = (x if self.dtype.is_floating_point else x.round()).to(self.dtype)
+        return x.maximum(self.exact_low).minimum(self.exact_high) if self.dtype == torch.long else x
 
 
 def nest(space: Space, values: Iterator[Any]) -> Any:

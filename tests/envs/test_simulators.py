@@ -228,7 +228,7 @@ def test_nothing_of_a_step_leaves_the_simulator_s_device(script):
 
 @every_script
 @pytest.mark.sampled
-def test_no_python_loop_runs_over_environments_in_training(script):
+def test_no_python_loop_runs_over_environments(script):
     def lines_run(num_envs):
         def trace(frame, event, argument):
             counts[event] += 1
@@ -237,7 +237,7 @@ def test_no_python_loop_runs_over_environments_in_training(script):
 
         pieces = script.optional(num_aux_rollouts=num_envs)
         size = f"--num-envs {num_envs} --total-timesteps {24 * num_envs} --hidden-size 4"
-        args = script.args(POINT_MASS, size, pieces, "--log-info terms", {"max_episode_steps": 2})
+        args = script.args(POINT_MASS, size, pieces, "--eval-episodes 1 --log-info terms", {"max_episode_steps": 2})
         counts, earlier = Counter(), sys.gettrace()
         sys.settrace(trace)
         try:

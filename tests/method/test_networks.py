@@ -91,6 +91,7 @@ def test_a_huge_discrete_observation_gets_narrow_codes_that_all_differ():
         (-np.inf, -5, np.int64, [-15, -7, -6, -5]),
         (-1000, np.inf, np.float32, [-9, -1, 0, 1]),
         (0, 10**10, np.int64, [0, 0, 5 * 10**9, 10**10]),
+        (2**62 + 1, 2**62 + 1, np.int64, [2**62 + 1] * 4),
     ],
 )
 def test_where_actions_land_in_a_box(low, high, dtype, expected):

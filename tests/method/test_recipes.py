@@ -38,7 +38,7 @@ def test_beta_distribution():
     run = train_with_a_stop(patched("beta"), 6000, *flags, {"best": [20]})
     assert run.json("summary")["train_return"] > -0.5 and run.json("eval")["returns"][0] > -0.1
     gaussian = PLAIN.train(*flags, "--total-timesteps 2000", {"best": [20]})
-    assert (run.episodes()[:, 1] == 0).mean() < 0.002 and (gaussian.episodes()[:, 1] == 0).mean() > 0.2
+    assert run.episodes()[:, 1].max() < 0 and (gaussian.episodes()[:, 1] == 0).mean() > 0.2
 
 
 def test_cost_value():
