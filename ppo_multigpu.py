@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "numpy>=2", "tyro>=1", "tensorboard>=2.20",
-#                 "wandb>=0.32", "ale-py>=0.12.1", "tqdm>=4.66", "filelock>=3.24"]
+#                 "wandb>=0.32", "ale-py>=0.12.1", "tqdm>=4.66", "filelock>=3.24", "platformdirs>=4"]
 # ///
 """ppo.py across GPUs and machines, with DD-PPO's cut-off for slow ranks (Wijmans et al., 2020).
 
@@ -17,12 +17,14 @@ Start reading at `train`. All that follows it is bookkeeping. Shapes: T steps of
 
 from __future__ import annotations
 
+import ast
 import atexit
 import copy
 import ctypes
 import errno
 import faulthandler
 import hashlib
+import hmac
 import importlib.metadata
 import importlib.util
 import inspect
@@ -36,11 +38,13 @@ import re
 import secrets
 import signal
 import sys
+import tempfile
 import threading
 import time
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import InitVar, asdict, dataclass, field, fields, make_dataclass, replace
 from datetime import timedelta
@@ -53,6 +57,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_t
 import filelock
 import gymnasium as gym
 import numpy as np
+import platformdirs
 import torch
 import torch.distributed as dist
 import tyro
@@ -238,6 +243,8 @@ def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[st
 
 def make_env(spec: EnvSpec, wrappers: list[Callable], args: Args) -> gym.Env:
     env = gym.make(spec, **{"disable_env_checker": True} | args.env_kwargs)
+    for inner_limit in [layer for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)][1:]:
+        inner_limit._max_episode_steps = sys.maxsize  # a function's own gym.make would overrule max_episode_steps
     for wrapper in wrappers:
         env = wrapper(env)
     return Checked(env, args)
@@ -250,6 +257,7 @@ def make_vector(args: Args, seeds: list[int]) -> Any:
     if family != "gymnasium" and not allows_own_batch:
         raise UsageError(f"{args.env_id} comes only as a batch: use no WRAPPERS, nor --vectorization sync or async")
     if family in ("atari", "procgen", "envpool"):
+        check_separate_envs(args)
         return make_atari_or_envpool(args, seeds)
     spec: Any = find_spec(args.env_id)
     if (maker := spec.vector_entry_point) and allows_own_batch:
@@ -257,11 +265,16 @@ def make_vector(args: Args, seeds: list[int]) -> Any:
         device: Data = {"device": str(find_device(args))} if "device" in parameters.keys() - spec.kwargs.keys() else {}
         if family == "simulator" or args.env_kwargs.keys() <= parameters.keys():
             return seed_batch(gym.make_vec(spec, len(seeds), **device | args.env_kwargs), seeds[0])
+    if family != "simulator":
+        check_separate_envs(args)
     maker = partial(make_env, spec, WRAPPERS, args) if family == "gymnasium" else spec.entry_point
     if family != "gymnasium" or args.vectorization == "async" or args.num_workers > 1 or args.stagger or args.log_info:
         require_package("A game, a function's batch, --vectorization async, --num-workers, --stagger or --log-info")
         return onefile_rl.make_vector(args, seeds, family, maker)
-    return seed_batch(SyncVectorEnv([maker] * len(seeds), copy=False), seeds)
+    vector = SyncVectorEnv([maker] * len(seeds), copy=False)
+    if len({id(env.unwrapped) for env in vector.envs}) < len(seeds):
+        raise EnvError("it gave the same environment twice, and must make a new one at each call")
+    return seed_batch(vector, seeds)
 
 
 @torch.inference_mode()  # as in stepping, or a simulator could not change the tensors that it makes here
@@ -320,12 +333,12 @@ def find_spec(env_id: Any) -> EnvSpec:
         module, _, name = env_id.rpartition(":")
         if "<" in name or (module == "__main__" and not hasattr(sys.modules[module], name)):
             raise UsageError(f"{env_id} cannot be imported: pass it again, as in train(Args(env_id=..., run_dir=...))")
-        if os.getcwd() not in sys.path:
+        if module and os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         provider = importlib.import_module(module or "ale_py")
         namespace, base, version = parse_env_id(name)
         latest = find_highest_version(namespace, base)
-        if latest is not None or not hasattr(provider, name):
+        if latest is not None or not (module and hasattr(provider, name)):
             return gym.spec(get_env_id(namespace, base, latest if version is None else version))
         env_id = getattr(provider, name)
     if not callable(env_id):
@@ -399,10 +412,7 @@ class Envs:
             raise EnvError(f'its metadata["autoreset_mode"] is {mode!r}, and not AutoresetMode.NEXT_STEP or SAME_STEP')
         self.resets_at_once = mode == AutoresetMode.SAME_STEP
         self.lacks_final_obs = self.resets_at_once  # until a step gives one
-        self.mask_method = find_method(vector, "action_masks")
-        call = find_method(vector, "call")  # Gymnasium's way to reach the single environments
-        if not self.mask_method and call and all(call("has_wrapper_attr", "action_masks")):
-            self.mask_method = lambda: np.fromiter(call("action_masks"), object)
+        self.mask_method = find_method(vector, "action_masks") or ask_each(vector, "action_masks")
         obs, info = vector.reset()
         self.env_device = next((x.device for x in leaves(obs).values() if isinstance(x, Tensor)), None)
         self.lives = self.unknown = self.column(np.full(self.num_envs, math.nan))
@@ -423,7 +433,7 @@ class Envs:
         outcome = dict(reward=self.column(reward), terminated=terminated, truncated=truncated, valid=valid)
         outcome.update(ended=ended & valid, success=self.unknown)
         if (success := info.get("is_success", info.get("success"))) is not None:
-            with suppress(TypeError, ValueError, RuntimeError):  # `info` may hold anything
+            with suppress(TypeError, ValueError, RuntimeError, EnvError):  # `info` may hold anything
                 is_mixed = getattr(success, "dtype", None) == np.object_
                 outcome["success"] = self.column(list(map(as_number, success)) if is_mixed else success)
         for key in INFO_KEYS:
@@ -457,12 +467,16 @@ class Envs:
 
     def column(self, x: Any, dtype: Any = float) -> Any:
         """A copy with one entry for each environment: a tensor if the simulator gives those, and else an array."""
-        return (as_tensor(x, self.device).to(dtype) if self.env_device else np.array(x, dtype)).reshape(self.num_envs)
+        x = as_tensor(x, self.device).to(dtype) if self.env_device else np.array(x, dtype)
+        try:
+            return x.reshape(self.num_envs)
+        except (ValueError, RuntimeError):
+            raise EnvError(f"a reward or a flag has the shape {tuple(x.shape)}: {ONE_NUMBER}") from None
 
     def check(self, rollout: Data, when: str) -> None:
         """Stop at what would otherwise be learned from in silence."""
         if not rollout["reward"].isfinite().all():
-            raise EnvError(f"a reward was not one finite number {when}")
+            raise EnvError(f"a reward was not one finite number {when}: {ONE_NUMBER}")
         if self.has_mask and not rollout["legal"][: len(rollout["valid"])][rollout["valid"]].any(-1).all():
             raise EnvError(f"an action mask was missing or had no legal action {when}")
         for path, space in self.parts.items():
@@ -478,6 +492,7 @@ class Envs:
 
 
 ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
+ONE_NUMBER = "if a reward has several parts, add them up, as TransformReward(env, np.sum) does"
 
 
 def leaves(tree: Any, path: tuple = ()) -> dict[tuple, Any]:
@@ -506,11 +521,20 @@ def option_counts(space: Any) -> list[int]:
     return [] if isinstance(space, Box) else np.full(space.shape, options).ravel().tolist()
 
 
+def layers_of(env: Any) -> list[Any]:
+    """Its wrappers, from the outside in, and then the environment itself."""
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper | VectorWrapper) else [env]
+
+
 def find_method(vector: Any, name: str) -> Callable | None:
     """Of a vector environment, or of one that it wraps."""
-    while isinstance(vector, VectorWrapper) and not hasattr(vector, name):
-        vector = vector.env
-    return getattr(vector, name, None)
+    return next((getattr(layer, name) for layer in layers_of(vector) if hasattr(layer, name)), None)
+
+
+def ask_each(vector: Any, name: str) -> Callable | None:
+    """A function that gives a method's results, or an attribute, of all the single environments, if they have it."""
+    call = find_method(vector, "call")
+    return (lambda: np.fromiter(call(name), object)) if call and all(call("has_wrapper_attr", name)) else None
 
 
 def as_tensor(x: Any, device: torch.device) -> Tensor:
@@ -753,6 +777,7 @@ class Statistics(nn.Module):
         self.mean = nn.Buffer(torch.zeros(size, dtype=precision))
         self.std = nn.Buffer(torch.ones(size, dtype=precision))
         self.nonzeros = nn.Buffer(torch.zeros(size, dtype=torch.float64)) if damp_rare else None
+        self.first_size = nn.Buffer(torch.zeros(size, dtype=torch.float64))  # see `forget_early_outliers`
 
     @property
     def spread(self) -> Tensor:
@@ -784,6 +809,18 @@ class Statistics(nn.Module):
             self.nonzeros.add_(ranks.sum(rows.count_nonzero(0)))
             self.std.div_(torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1))
 
+    def forget_early_outliers(self, size: Tensor) -> Tensor:
+        """A column's first variation has nothing to be judged by, so start it anew if the next is far smaller.
+
+        `size` is how much each column varies in this rollout. Returns which ones start anew.
+        """
+        was_outlier = (size > 0) & (self.first_size > 100 * size)
+        self.moments.masked_fill_(was_outlier, 0)
+        if self.nonzeros is not None:
+            self.nonzeros.masked_fill_(was_outlier, 0)
+        self.first_size.copy_(torch.where(size > 0, size * (self.spread == 0), self.first_size))
+        return was_outlier
+
 
 class Normalizer(Statistics):
     """Standardises the last axis. Your own needs only these two methods, and buffers for what it learns."""
@@ -793,6 +830,7 @@ class Normalizer(Statistics):
 
     def observe(self, rows: Tensor) -> None:
         """Learn from a rollout's inputs [rows, size]."""
+        self.forget_early_outliers(range_of(rows.to(self.mean.dtype)))
         self.add(limit_outliers(rows, self.spread))
 
 
@@ -816,6 +854,11 @@ def update_normalizers(agent: Agent, batch: Data) -> None:
             for normalizer in waiting:
                 hooks.enter_context(normalizer.register_forward_pre_hook(show_once))
             agent.values(agent(batch)[1], batch["obs"])
+
+
+def range_of(rows: Tensor) -> Tensor:
+    """Of each column: the largest that any rank has."""
+    return ranks.stack(rows.amax(0) - rows.amin(0) if len(rows) else rows.sum(0)).amax(0)
 
 
 def limit_outliers(rows: Tensor, spread: Tensor) -> Tensor:
@@ -1199,6 +1242,8 @@ class RewardScaler(nn.Module):
 
     def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
         statistics = self.statistics
+        largest_reward = ranks.stack(rewards.abs().max()).max()
+        self.running_sum = self.running_sum * ~statistics.forget_early_outliers(largest_reward)
         usual_size = statistics.spread.clamp(min=statistics.peak / 10).clamp(min=rewards.abs().median())
         limited = limit_outliers(rewards.reshape(-1, 1), usual_size).view_as(rewards)
         sums = []
@@ -1206,8 +1251,7 @@ class RewardScaler(nn.Module):
             self.running_sum = reward.addcmul(decay, self.running_sum)  # reward + decay * running_sum
             sums.append(self.running_sum)
         returns = torch.stack(sums)
-        largest_return, largest_reward = ranks.stack(torch.stack([returns.abs().max(), rewards.abs().max()])).amax(0)
-        if self.is_inherited and largest_return:
+        if self.is_inherited and (largest_return := ranks.stack(returns.abs().max()).max()):
             self.is_inherited = False
             ratio = largest_return / torch.max(statistics.peak, statistics.spread)
             if not 1 / 30 < ratio < 30:  # this task's rewards are on another scale, so start anew
@@ -1526,6 +1570,12 @@ def read_with(parse: Callable[[str], Any], shown_as: str) -> Any:
     )
 
 
+def parse_json(text: str) -> Any:
+    with suppress(RecursionError, UsageError):
+        return plain(json.loads(text))
+    raise ValueError(f"the limit is {LIMITS['nesting']} levels of nesting")
+
+
 Kind = TypeVar("Kind")
 Free = Annotated[Kind, "free"]
 Whole = Annotated[int, (0, math.inf)]
@@ -1535,7 +1585,12 @@ Fraction = Annotated[float, (0, 1)]
 Interval = Annotated[int, (0, math.inf), read_with(lambda text: int(float(text) // 1), "STEPS")]
 Steps = Annotated[int, (1, math.inf), read_with(lambda text: int(float(text) // 1), "STEPS")]
 EnvId = Annotated[Any, read_with(str, "ID")]
-Json = Annotated[dict[str, Any], read_with(json.loads, "JSON")]
+Json = Annotated[dict[str, Any], read_with(parse_json, "JSON")]
+
+LIMITS = dict(  # far above real use, so that a slip of the finger gets a message and does not fill the memory
+    hidden_size=8192, mlp_layers=8192, lstm_size=8192, entries=1024, nesting=100,
+    num_envs=262_144, separate_envs=16_384, num_workers=1024, num_threads=1024, eval_episodes=100_000,
+)  # fmt: skip
 
 
 def marks_of(hint: Any) -> list[Any]:
@@ -1566,6 +1621,11 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return Args(**{name: x for name, x in values.items() if name in typed or f"no_{name}" in typed})
 
 
+def check_separate_envs(args: Args) -> None:
+    if args.num_envs > LIMITS["separate_envs"]:
+        raise UsageError(f"the limit of --num-envs is {LIMITS['separate_envs']:,}, except for a batched simulator")
+
+
 def given_flags(args: Args) -> Data:
     """The flags that the user chose, checked."""
     if type(args) is not Args:
@@ -1581,7 +1641,7 @@ def checked_flag(name: str, value: Any) -> Any:
     if name.endswith("kwargs"):  # the environment gets those as they are, apart from the time limit
         if not isinstance(value, dict):
             raise UsageError(f"""{as_flag(name)} must be a JSON object, such as '{{"size": 5}}'""")
-        if (limit := plain(value.get("max_episode_steps"))) is not None and (type(limit) is not int or limit < 1):
+        if (limit := plain(value).get("max_episode_steps")) is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"max_episode_steps in {as_flag(name)} must be a whole number above 0, not {limit!r}")
         return value | ({"max_episode_steps": limit} if limit else {})
     if isinstance(getattr(Args, name, None), tuple):  # a program may give a list, or one entry alone
@@ -1589,12 +1649,15 @@ def checked_flag(name: str, value: Any) -> Any:
     value = plain(value)
     choices = [mark for mark in MARKS[name] if isinstance(mark, str) and mark != "free"]
     low, high = next((mark for mark in MARKS[name] if isinstance(mark, tuple)), (-math.inf, math.inf))
+    high = min(high, LIMITS.get(name, math.inf))
     entries = value if isinstance(value, tuple) else [value]
+    if len(entries) > LIMITS["entries"]:
+        raise UsageError(f"{as_flag(name)} has {len(entries):,} entries, and the limit is {LIMITS['entries']:,}")
     for x in entries:
         if choices and isinstance(x, str) and x not in choices:
             raise UsageError(f"{as_flag(name)} must be one of {', '.join(choices)}, not {x}")
-        if isinstance(x, int | float) and not (math.isfinite(x) and low <= x <= high):
-            raise UsageError(f"{as_flag(name)} must be finite and from {low} to {high}, not {x}")
+        if isinstance(x, int | float) and not (abs(x) < math.inf and low <= x <= high):
+            raise UsageError(f"{as_flag(name)} must be finite and from {low} to {high:,}, not {x}")
     is_whole = int in MARKS[name] and isinstance(value, float) and value.is_integer()  # a program may write 1e6
     return int(value) if is_whole else value
 
@@ -1617,6 +1680,8 @@ def resolve(given: Data, stored: Data, source: Data) -> Args:
 def stored_flags(args: Args, stored: Data) -> Data:
     """Those of a run that is continued or evaluated. A flag that the run predates had its default."""
     flags = {name: stored["args"].get(name, x) for name, x in plain_flags(Args()).items()}
+    if "env_id" not in vars(args)["given"]:
+        check_trust(stored, "repeat its --env-id", sends_logs=flags["track"] and not args.eval_only)
     if stored.get("is_best") and not args.eval_only:
         raise UsageError(f"{args.run_dir} is a run's best agent: continue the folder above it, or use --init-from")
     has_trained_it = SOURCE_HASH in stored["progress"]["script_hashes"]
@@ -1648,12 +1713,15 @@ def preset_flags(args: Args, source: Data) -> Data:
     return flags
 
 
-def plain(x: Any) -> Any:
+def plain(x: Any, depth: int = 0) -> Any:
     """In the types that JSON and checkpoints hold."""
+    if depth > LIMITS["nesting"]:
+        raise UsageError(f"a flag is nested too deeply: the limit is {LIMITS['nesting']}")
     if isinstance(x, dict):
-        return {plain(key): plain(value) for key, value in x.items()}
+        return {plain(key): plain(value, depth + 1) for key, value in x.items()}
     if isinstance(x, list | tuple):
-        return list(map(plain, x)) if isinstance(x, list) else tuple(map(plain, x))
+        entries = [plain(entry, depth + 1) for entry in x]
+        return entries if isinstance(x, list) else tuple(entries)
     if x is None or type(x) in (bool, int, float, str):
         return x
     with refusing(TypeError, f"a flag holds {x!r}, which cannot be stored", "give numbers, text or paths"):
@@ -1662,10 +1730,10 @@ def plain(x: Any) -> Any:
 
 def plain_flags(args: Args) -> Data:
     """As they are stored. A class or a function becomes its import path."""
-    flags = {name: getattr(args, name) for name in MARKS if name != "eval_only"}
-    if not isinstance(args.env_id, str):
-        flags["env_id"] = f"{args.env_id.__module__}:{getattr(args.env_id, '__qualname__', '<object>')}"
-    return plain(flags)
+    flags = {name: plain(getattr(args, name)) for name in MARKS if name not in ("env_id", "eval_only")}
+    if isinstance(args.env_id, str):
+        return {"env_id": args.env_id} | flags
+    return {"env_id": f"{args.env_id.__module__}:{getattr(args.env_id, '__qualname__', '<object>')}"} | flags
 
 
 def as_flag(name: str) -> str:
@@ -1702,6 +1770,9 @@ def read_checkpoint(folder: str | os.PathLike | None) -> Data:
             raise ValueError("wrong checksum")
         stored = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         is_older = stored["format"] < FORMAT
+        stored["is_own"] = bool(stored.get("signature")) and stored["signature"] == sign(stored)
+        if not re.fullmatch(r"[^/\\:]+", stored["progress"]["script"]):
+            raise ValueError("its script lies outside the folder")
     if stored["format"] > FORMAT:
         raise UsageError(f"{path} has the newer format {stored['format']}: run the script that is stored beside it")
     if is_older:
@@ -1709,9 +1780,32 @@ def read_checkpoint(folder: str | os.PathLike | None) -> Data:
     return onefile_rl.migrate(stored) if is_older else stored
 
 
+def sign(stored: Data) -> str | None:
+    """A mark on a checkpoint's flags and script that only this user can make. None if there is nowhere for the key."""
+    with suppress(OSError):
+        key = platformdirs.user_config_path("onefile-rl", ensure_exists=True) / "key"
+        if not key.exists():
+            with tempfile.NamedTemporaryFile(dir=key.parent, buffering=0) as new, suppress(FileExistsError):
+                new.write(secrets.token_bytes())
+                os.link(new.name, key)  # of runs that start together, only the first succeeds
+        return hmac.new(key.read_bytes(), repr((stored["args"], stored["script_hash"])).encode(), "sha256").hexdigest()
+    return None
+
+
+def check_trust(stored: Data, remedy: str, sends_logs: bool = False) -> None:
+    """A folder is data. Unless it is the user's own, it may name only an id without a module, and numbers for it."""
+    env_id = stored["args"]["env_id"]
+    arguments = [stored["args"].get(name, {}) for name in ("env_kwargs", "eval_env_kwargs")]
+    are_numbers = all(isinstance(x, int | float | None) for kwargs in arguments for x in kwargs.values())
+    if not stored["is_own"] and (":" in env_id or not are_numbers or sends_logs):
+        plan = f"call {env_id!r} with {arguments[0]} and {arguments[1]}" + (", and log to W&B" if sends_logs else "")
+        raise UsageError(f"this run is not signed with your key, and would {plan}. If you trust that, {remedy}")
+
+
 def write_atomically(path: Path, content: bytes | Data) -> None:
     """Whenever this is killed, and whenever the disk fills, `path` holds the old content or the new."""
     unfinished = path.with_name(path.name + ".partial")
+    unfinished.unlink(missing_ok=True)  # in someone else's folder, it could be a link
     with unfinished.open("wb") as file:
         file.write(content if isinstance(content, bytes) else json.dumps(content, indent=2).encode() + b"\n")
         file.flush()
@@ -1763,6 +1857,52 @@ def describe_task(observation_space: Space, action_space: Space) -> dict[str, st
     return {name: str(x) for name, x in task.items()}
 
 
+def env_sources(env_id: Any) -> dict[str, str]:
+    """The texts of the user's own modules that an environment comes from, and of those that they import."""
+    names = [env_id.rpartition(":")[0]] if isinstance(env_id, str) else []
+    with suppress(gym.error.Error):  # EnvPool's ids have no spec
+        spec = find_spec(env_id)
+        maker: Any = spec.entry_point or spec.vector_entry_point
+        names.append(maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "func", maker).__module__)
+    sources = {}
+    while names:
+        module: Any = sys.modules.get(name := names.pop())
+        path = getattr(module, "__file__", None) or ""
+        is_library = "-packages" in path or name.partition(".")[0] in {*sys.stdlib_module_names, "onefile_rl"}
+        if name in sources or is_library or not path.endswith(".py") or path == __file__:
+            continue
+        sources[name] = importlib.util.decode_source(Path(path).read_bytes()).partition("\nif __name__ ==")[0]
+        for node in ast.walk(ast.parse(sources[name])):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and (module.__package__ or not node.level):
+                parent = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+    return dict(sorted(sources.items()))
+
+
+def describe_maker(x: Any, depth: int = 6) -> Any:
+    """What tells apart two partials, lambdas or classes of a notebook, and stays the same in another process."""
+    has_no_file = not hasattr(inspect.getmodule(x), "__file__")
+    if inspect.isfunction(x) and (has_no_file or "<" in x.__qualname__):
+        code = x.__code__
+        x = code.co_code, code.co_consts, code.co_names, x.__defaults__, *inspect.getclosurevars(x)[:2]
+    elif inspect.isclass(x) and has_no_file:
+        x = list(filter(inspect.isfunction, vars(x).values()))
+    elif isinstance(x, partial):
+        x = x.func, x.args, x.keywords
+    elif type(x).__repr__ is object.__repr__:
+        x = type(x), getattr(x, "__dict__", None)
+    if not isinstance(x, tuple | list | dict | set | frozenset):
+        return re.sub(r" (at 0x|from ').*", "", repr(x))  # without addresses and paths
+    parts = x.items() if isinstance(x, dict) else x if isinstance(x, tuple | list) else sorted(x, key=repr)
+    return [describe_maker(part, depth - 1) for part in parts if depth]
+
+
+def digest(x: Any) -> str:
+    return hashlib.sha256(str(x).encode()).hexdigest()[:8]
+
+
 def is_same_script(folder: str | os.PathLike, stored: Data) -> bool:
     """Whether this script trained the run last. If not, the same weights may act otherwise here, so say that."""
     trainer = Path(folder, stored["progress"]["script"])
@@ -1772,11 +1912,13 @@ def is_same_script(folder: str | os.PathLike, stored: Data) -> bool:
     return True
 
 
-def load_policy(run_dir: str | os.PathLike) -> Any:
+def load_policy(run_dir: str | os.PathLike, env_id: str | None = None) -> Any:
     """The policy of a run, or of its best/, on the CPU: `policy(obs)` gives an action, `policy.reset()` forgets."""
     require_package("load_policy")
     if not (stored := read_checkpoint(run_dir)):
         raise UsageError(f"no checkpoint.pt in {run_dir}: load_policy needs the folder of a run")
+    if stored.get("is_adapted") and env_id != stored["args"]["env_id"]:  # only such a run opens its environment
+        check_trust(stored, "repeat its id as load_policy's env_id, or as the export's --env-id")
     is_same_script(run_dir, stored)
     policy = onefile_rl.load_policy(stored, Agent, Args, find_spaces)
     load_weights(policy.agent, stored)
@@ -1795,6 +1937,7 @@ class Run:
         self.callback = callback
         self.cleanup = cleanup
         self.given = given_flags(args)
+        maker = digest(describe_maker(args.env_id))  # before a call can change what it holds
         self.stored = self.read(args.run_dir)  # the checkpoint to continue or evaluate; empty for a new run
         self.source = self.stored or self.read(args.init_from)  # the checkpoint that gives the first weights
         self.args = args = resolve(self.given, self.stored, self.source)
@@ -1818,7 +1961,11 @@ class Run:
             opened = self.open_for_evaluation(args) if args.eval_only else self.open_for_training()
             self.vector = self.env_cleanup.enter_context(opened)
         self.spaces = self.vector.single_observation_space, self.vector.single_action_space
+        self.sources = env_sources(args.env_id)
         self.task = describe_task(*self.spaces)
+        self.task["environment's source"] = str({name: digest(text) for name, text in self.sources.items()})
+        if re.search("<|^__main__:", plain_flags(args)["env_id"]):  # its name does not say which it is
+            self.task["function" if "<" in plain_flags(args)["env_id"] else "definition"] = maker
 
     def set_up_torch(self) -> None:
         warn.cache_clear()
@@ -1869,10 +2016,12 @@ class Run:
         is_continued = self.stored and not self.args.eval_only
         is_transfer = not self.stored  # by --init-from
         for name, before in self.source["task"].items():
-            if before != self.task[name]:
-                change = f"the weights were trained with the {name} {before}, and now meet {self.task[name]}"
-                if name in ("observations", "action parts") or (name == "WRAPPERS" and is_continued):
-                    raise UsageError(f"{change}: restore them")
+            if is_transfer and name in ("environment's source", "function", "definition"):
+                continue
+            if before != self.task.get(name):
+                change = f"the weights were trained with the {name} {before}, and now meet {self.task.get(name)}"
+                if name in ("observations", "action parts") or (name in ("WRAPPERS", "function") and is_continued):
+                    raise UsageError(f"{change}: that is another experiment, so restore it or use a new --run-dir")
                 warn(change)
         if is_transfer and "init_log_std" in self.given:
             self.source["agent"] |= {key: x for key, x in agent.state_dict().items() if key.endswith("_std")}
@@ -1902,6 +2051,9 @@ class Run:
     def start(self) -> Envs:
         """Reset the training environments, and open the folder."""
         self.check_room(3 if self.device.type == "cpu" else 0, "--num-envs or --num-steps")  # a GPU says so itself
+        ask = ask_each(self.vector, "update_running_mean")  # only Gymnasium's normalising wrappers have that
+        if not self.stored and (find_method(self.vector, "update_running_mean") or (ask and ask().any())):
+            raise UsageError("remove NormalizeObservation and NormalizeReward: the agent scales both, and saves how")
         self.catch_signals()
         self.hooks = self.make_hooks()
         with refusing(EnvError, f"cannot start {self.args.env_id}", "correct it"), torch.inference_mode():
@@ -1941,15 +2093,20 @@ class Run:
         if read_checkpoint(folder).get("global_step", 0) != self.global_step:
             raise UsageError(f"another run saved to {folder} while this one was starting: start it again")
         progress = self.progress
+        progress["episodes"] = cut_back_episodes(folder / "episodes.csv", progress["episodes"], self.global_step)
         if self.stored and not is_same_script(folder, self.stored):  # the folder keeps each that has trained it
             progress["script"] = f"{SCRIPT.stem}_edit_{SOURCE_HASH[:8]}.py"
         progress["script_hashes"] = list(dict.fromkeys([*progress["script_hashes"], SOURCE_HASH]))
+        progress["env_hashes"] = list(dict.fromkeys([*progress.get("env_hashes", []), digest(self.task)]))
         if progress["given"] is not None:  # an older run may have no record of them
             progress["given"] = sorted({*progress["given"], *self.given})
         self.write_checkpoint(folder)
         write_atomically(folder / progress["script"], SOURCE)
+        for name, text in self.sources.items():
+            (folder / "environment").mkdir(exist_ok=True)
+            write_atomically(folder / "environment" / f"{name}-{digest(text)}.py", text.encode())
         config = dict(args=plain_flags(self.args), free=[name for name in MARKS if "free" in MARKS[name]])
-        config |= {key: progress[key] for key in ("given", "earlier_budgets", "script", "script_hashes")}
+        config |= {key: progress[key] for key in ("given", "earlier_budgets", "script", "script_hashes", "env_hashes")}
         versions = {each.name: each.version for each in importlib.metadata.distributions()}
         write_atomically(folder / "config.json", config | dict(command=sys.orig_argv, versions=versions))
         (folder / "summary.json").unlink(missing_ok=True)
@@ -2026,7 +2183,8 @@ class Run:
         stored.update(format=FORMAT, agent=agent.state_dict(), training_only=getattr(agent, "training_only", []))
         stored.update(args=plain_flags(self.args), global_step=self.global_step, progress=self.progress, **more)
         stored.update(task=self.task, spaces=list(map(pack_space, self.spaces)))
-        stored.update(is_adapted=self.source.get("is_adapted", False))
+        stored.update(is_adapted=self.source.get("is_adapted", False), script_hash=SOURCE_HASH)
+        stored.update(signature=sign(stored))
         data = io.BytesIO()
         torch.save(stored, data)
         torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
@@ -2046,11 +2204,13 @@ class Run:
         write_atomically(self.folder / "summary.json", summary)
         self.logs.bar.close()
         print(f"Trained {self.global_step:,} steps in {summary['seconds']:,.1f} s: {self.logs.status()}")
+        if summary["train_return"] is None:
+            print("If the episodes have no end of their own, give max_episode_steps in --env-kwargs.")
         if not shares_simulator(self.args, self.family):
             self.env_cleanup.close()  # some environments allow only one at a time
         if self.args.eval_episodes:
             result = self.evaluate()
-            report(result, self.folder)
+            report(result, self.folder / "eval.json")
             summary.update(eval_return=fmean(result["returns"]), eval_capped=result["capped"])
             write_atomically(self.folder / "summary.json", summary)
         for hook in self.hooks:
@@ -2059,15 +2219,18 @@ class Run:
 
     def report_evaluation(self) -> Data:
         """What --eval-only does. It takes no lock, so the run may be training meanwhile."""
-        is_first = not (self.folder / "eval.json").exists()
-        may_write = is_same_script(self.folder, self.stored) or is_first  # eval.json is for the run's own test
-        may_write &= self.stored["task"].items() <= self.task.items()
-        for name in "eval_seed", "eval_env_kwargs":
-            may_write &= plain(getattr(self.args, name)) == self.stored["args"].get(name, getattr(Args(), name))
+        own_flags = plain_flags(Args()) | self.stored["args"]
+        own_flags["eval_episodes"] = own_flags["eval_episodes"] or Args.eval_episodes
+        is_own_test = is_same_script(self.folder, self.stored) and self.stored["task"].items() <= self.task.items()
+        is_own_test &= all(plain_flags(self.args)[name] == own_flags[name] for name in EVALUATION_FLAGS)
         result = {}
         if self.args.eval_episodes:
             result = self.play(self.agent, self.vector, self.args)
-            report(result, self.folder if may_write else None)
+            path = self.folder / "eval.json"
+            with suppress(FileNotFoundError, ValueError):  # then there is no result to keep
+                if not is_own_test and json.loads(path.read_bytes())["global_step"] == self.global_step:
+                    path = path.with_name(f"eval-{self.global_step}-{digest(result['settings'])}.json")
+            report(result, path)
         if self.family != "simulator":
             self.env_cleanup.close()  # some environments allow only one at a time
         for hook in self.make_hooks():
@@ -2104,10 +2267,15 @@ class Run:
         is_told = ~np.isnan(successes)
         if is_told.any():  # one that was stopped at the cap, and does not say, has failed
             result["success_rate"] = np.nan_to_num(successes[is_told | is_capped]).mean().item()
-        return result | {"global_step": self.global_step}
+        settings = {name: plain_flags(args)[name] for name in EVALUATION_FLAGS}
+        settings.update(script_hash=SOURCE_HASH, env_hash=digest(self.task))
+        return result | {"global_step": self.global_step, "settings": settings}
 
 
 # ---- Logs and evaluation ---------------------------------------------------------------------------------------------
+
+EVALUATION_FLAGS = "eval_episodes", "eval_greedy", "eval_max_steps", "eval_seed", "eval_env_kwargs"
+HEADING = b"global_step,return,length,seconds"
 
 
 class Episodes:
@@ -2139,20 +2307,34 @@ def episode_metrics(episodes: Data) -> dict[str, list[float]]:
     return metrics | {"charts/success_rate": episodes["success"][~np.isnan(episodes["success"])].tolist()}
 
 
+def cut_back_episodes(path: Path, count: int, step: int) -> int:
+    """Drop the rows that a killed run wrote after its checkpoint, and no others. Returns how many are left."""
+    if not path.exists() or not path.stat().st_size:
+        write_atomically(path, HEADING + b"\n")
+        return 0
+    with path.open("r+b") as file:
+        has_heading = file.readline().strip(b"\xef\xbb\xbf\r\n") == HEADING  # a spreadsheet may add those bytes
+        kept = sum(row[:1].isdigit() and row.count(b",") == 3 for row in itertools.islice(file, count))
+        end = file.tell()
+        dropped = (row.partition(b",")[0] for row in file if row.endswith(b"\n") and row.strip(b",\r\n"))
+        if not (has_heading and kept == count and all(x.isdigit() and int(x) > step for x in dropped)):
+            form = f"the line {HEADING.decode()} and then {count:,} rows with commas, in order"
+            raise UsageError(f"{path} was changed, perhaps by a spreadsheet: save it as {form}, or move it away")
+        file.truncate(end)
+        file.seek(end - 1)
+        file.write(b"" if file.read(1) == b"\n" else b"\n")
+    return count
+
+
 class Logs:
-    """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the files back to the checkpoint."""
+    """episodes.csv, TensorBoard, W&B and the terminal. Opening them cuts the charts back to the checkpoint."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         step = self.charted_at = run.global_step
         self.pending: dict[str, list[float]] = defaultdict(list)  # the next chart point will be their means
         self.histograms: Data = {}  # those of the latest rollout
-        self.csv = run.cleanup.enter_context((run.folder / "episodes.csv").open("a+b"))
-        self.csv.seek(0)
-        kept_size = sum(map(len, itertools.islice(self.csv, 1 + run.progress["episodes"])))
-        self.csv.truncate(kept_size)
-        if not kept_size:
-            self.csv.write(b"global_step,return,length,seconds\n")
+        self.csv = run.cleanup.enter_context((run.folder / "episodes.csv").open("ab"))
         if any(run.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
         self.board = run.cleanup.enter_context(SummaryWriter(run.folder, purge_step=step and step + 1, flush_secs=10))
@@ -2275,16 +2457,17 @@ def evaluation_metrics(result: Data) -> dict[str, float]:
     return metrics | ({"eval/success_rate": result["success_rate"]} if "success_rate" in result else {})
 
 
-def report(result: Data, folder: Path | None) -> None:
+def report(result: Data, path: Path) -> None:
     returns = result["returns"]
     line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
     if "success_rate" in result:
         line += f", success rate {result['success_rate']:.1%}"
     if result["capped"]:
         line += f", {result['capped']} stopped at the cap (--eval-max-steps)"
+    if os.access(path.parent, os.W_OK):  # it may be someone else's
+        write_atomically(path, result)
+        line += f", in {path.name}"
     print(line)
-    if folder and os.access(folder, os.W_OK):  # it may be someone else's
-        write_atomically(folder / "eval.json", result)
 
 
 # ---- Ranks -----------------------------------------------------------------------------------------------------------
@@ -2363,6 +2546,23 @@ class Ranks:
             error = caught if caught.code else EnvError("the environment called sys.exit(0)")
         if self.sum(torch.tensor(int(error is not None))):
             raise next(each for each in self.gather(error) if each is not None)
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """`together`, for work that may outlast --dist-timeout. Meanwhile, threads show that each rank is alive."""
+        done = threading.Event()
+
+        def keep_in_touch() -> None:
+            while self.sum(torch.tensor(int(not done.wait(self.timeout.total_seconds() / 4)))):
+                pass
+
+        with self.together(), ThreadPoolExecutor(1) as thread:
+            all_are_done = thread.submit(keep_in_touch)
+            try:
+                yield
+            finally:
+                done.set()
+            all_are_done.result()
 
 
 ranks = Ranks()
@@ -2483,7 +2683,7 @@ class RankRun(Run):
     def start(self) -> Envs:
         self.stragglers = Stragglers(self.args)
         put_own_state_first(self.progress)
-        with ranks.together():
+        with ranks.patiently():
             envs = super().start()
         self.hooks = [SharedHook(hook, self.progress) for hook in self.hooks]
         self.episodes = SharedEpisodes(self.episodes)
@@ -2512,10 +2712,12 @@ class RankRun(Run):
             super().save()
 
     def finish(self) -> Data:
-        return super().finish() if ranks.rank == 0 else {"global_step": self.global_step}
+        with ranks.patiently():
+            return super().finish() if ranks.rank == 0 else {"global_step": self.global_step}
 
     def report_evaluation(self) -> Data:
-        return super().report_evaluation() if ranks.rank == 0 else {}
+        with ranks.patiently():
+            return super().report_evaluation() if ranks.rank == 0 else {}
 
 
 class SharedEpisodes(Episodes):
@@ -2541,7 +2743,7 @@ class SharedHook:
         self.after_run = hook.after_run
 
     def after_iteration(self, rollout: Data) -> dict[str, float]:
-        with ranks.together():
+        with ranks.patiently() if self.hook.writes_files else ranks.together():
             own = self.hook.after_iteration(rollout) if ranks.rank == 0 or not self.hook.writes_files else {}
         if "simulator" in self.progress:
             self.progress["simulator"] = ranks.gather(self.progress["simulator"][0])

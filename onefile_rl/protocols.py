@@ -1,13 +1,17 @@
 """All that the package may use of a script. mypy holds the four scripts to it, where they call the package."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
-from torch import Tensor
+
+if TYPE_CHECKING:  # a worker starts faster without torch
+    from torch import Tensor
 
 Data = dict[str, Any]
 

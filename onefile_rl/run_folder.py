@@ -25,6 +25,7 @@ class Config:
     given: list[str] | None  # the flags that the user gave
     free: list[str] | None  # the flags that may change when the run continues
     script_hashes: list[str] | None  # of each text that has trained the run
+    env_hashes: list[str] | None  # of each version of the environment that it has trained on
     earlier_budgets: list[int] | None
 
 
@@ -55,7 +56,7 @@ def check_types(path: Path, record: dict[str, Any], **types: Any) -> None:
 
 def read_config(folder: Path) -> Config:
     path = folder / "config.json"
-    lists = {"given": str, "free": str, "script_hashes": str, "earlier_budgets": int}
+    lists = {"given": str, "free": str, "script_hashes": str, "env_hashes": str, "earlier_budgets": int}
     config = read_json(path, args=dict, **dict.fromkeys(lists, list | None))
     check_types(path, config["args"], env_id=str, seed=int | None, num_envs=int | None, total_timesteps=int | None)
     for name, item_type in lists.items():

@@ -19,6 +19,7 @@ def count_cores() -> int:
 def write_atomically(path: Path, content: bytes) -> None:
     """Whenever this is killed, and whenever the disk fills, `path` holds the old content or the new."""
     unfinished = path.with_name(path.name + ".partial")
+    unfinished.unlink(missing_ok=True)  # in someone else's folder, it could be a link
     try:
         with unfinished.open("wb") as file:
             file.write(content)

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SUPPORT), str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ["XDG_CONFIG_HOME"] = str(ROOT / ".pytest_cache")  # for the key that signs runs
 os.environ.pop("DISPLAY", None)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the scripts would inherit that it is ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)

@@ -196,6 +196,7 @@ def a_run_resumes_and_evaluates_from_its_folder(script: Copy) -> None:
     before, episodes = run.checkpoint(), run.episodes()
     expect(episodes[-100:, 1].mean() > 0.9, "observations of 1000 +- 1 were not learned: are they normalised?")
 
+    (run.path / "eval.json").unlink(missing_ok=True)  # or it would stay, as the run's own test
     script.run("--eval-only --eval-episodes 40 --eval-greedy --run-dir", run.path)
     score = np.mean(run.json("eval")["returns"])
     expect(score == 1, f"a new process scored {score:.2f}, expected 1: are weights and normaliser saved and loaded?")

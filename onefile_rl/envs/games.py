@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import CloudpickleWrapper, batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from onefile_rl.envs.info import as_number, batch_infos, named_numbers
 from onefile_rl.envs.workers import WorkerPool
@@ -20,8 +20,8 @@ Result = tuple[Any, float, bool, bool, Data]  # one row's observation, reward, t
 class Game:
     """One game, in whichever process steps it. What a subclass's methods return must be fit to pickle."""
 
-    def __init__(self, make_game: Callable[[], Any], logged: tuple[str, ...], index: int) -> None:
-        self.game = make_game()
+    def __init__(self, logged: tuple[str, ...], make_game: Callable[[], Any], index: int) -> None:
+        self.env = self.game = make_game()
         self.logged = logged
 
     def kept(self, info: Mapping) -> Data:
@@ -64,8 +64,7 @@ class Games(VectorEnv):
         self.num_envs = len(seeds) * self.metadata.get("num_agents", 1)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        make = partial(self.make_one, CloudpickleWrapper(make_game), self.args.log_info)
-        self.pool = WorkerPool(self.args, seeds, make)
+        self.pool = WorkerPool(self.args, seeds, make_game, partial(self.make_one, self.args.log_info))
 
     def begin(self, seeds: Sequence[int | None]) -> list[Result]:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import CloudpickleWrapper, batch_space
+from gymnasium.vector.utils import batch_space
 
 from onefile_rl.envs.info import batch_infos, named_numbers
 from onefile_rl.envs.workers import WorkerPool, close_env
@@ -28,7 +28,7 @@ class SharedMemoryVectorEnv(VectorEnv):
     """
 
     def __init__(self, args: Args, seeds: list[int], maker: Callable[[], gym.Env]) -> None:
-        env = maker()  # the workers need their memory before they start
+        env = maker()  # the workers need their memory as they start
         self.single_observation_space = env.observation_space
         self.single_action_space = env.action_space
         self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
@@ -43,7 +43,7 @@ class SharedMemoryVectorEnv(VectorEnv):
         buffers = Buffers(env.observation_space, env.action_space, self.num_envs)
         obs, self.action, self.outcome = buffers.views()
         self.obs = nest(env.observation_space, map(obs.get, leaves(env.observation_space)))
-        self.pool = WorkerPool(args, seeds, partial(Row, CloudpickleWrapper(maker), buffers, args.log_info))
+        self.pool = WorkerPool(args, seeds, maker, partial(Row, buffers, args.log_info))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed or [None] * self.num_envs
@@ -107,7 +107,7 @@ class Buffers:
 class Row:
     """One environment, which reads and writes its row of the buffers. It returns only its `info`, or None if empty."""
 
-    def __init__(self, maker: Callable[[], gym.Env], buffers: Buffers, logged: tuple[str, ...], index: int) -> None:
+    def __init__(self, buffers: Buffers, logged: tuple[str, ...], maker: Callable[[], gym.Env], index: int) -> None:
         self.index = index
         self.logged = logged
         self.obs, self.action, (self.reward, self.terminated, self.truncated) = buffers.views()
@@ -115,7 +115,7 @@ class Row:
         self.has_ended = False
         self.env = maker()
         if (self.env.observation_space, self.env.action_space) != buffers.spaces:
-            self.close()
+            self.env.close()
             raise EnvError("the environments differ in their spaces")
 
     def reset(self, seed: int | None = None, options: Any = None) -> Data | None:
@@ -146,6 +146,3 @@ class Row:
     def call(self, name: str, arguments: tuple, options: Data) -> Any:
         found = self.env.get_wrapper_attr(name)
         return found(*arguments, **options) if callable(found) else found
-
-    def close(self) -> None:
-        self.env.close()

@@ -63,5 +63,5 @@ def make_games(args: Args, seeds: list[int], maker: Callable[..., Any]) -> Vecto
         games = kind(args, example)
     finally:
         close_env(example)
-    games.start(make_game, seeds)  # only now, so that no worker inherits an open game
+    games.start(make_game, seeds)
     return games

@@ -1,4 +1,7 @@
-"""Worker processes that each hold some of the environments or games, and call their methods at the same time."""
+"""Worker processes that each hold some of the environments or games, and call their methods at the same time.
+
+They start clean, as a fork would share this process's open files and inherit its dead threads and graphics contexts.
+"""
 
 import atexit
 import ctypes
@@ -9,24 +12,27 @@ import random
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
 from onefile_rl.envs.channel import Channel, make_channel
-from onefile_rl.errors import EnvError, warn
+from onefile_rl.envs.pickling import PickledMaker
+from onefile_rl.errors import EnvError, UsageError, warn
 from onefile_rl.protocols import Args
 from onefile_rl.system import count_cores
 
-START_METHOD = "fork" if sys.platform == "linux" else None
+MAX_PROCESSES = 1024
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 PR_SET_PDEATHSIG = 1
 STOP = "stop"
 
-MakeEnv = Callable[[int], Any]  # from its index
+Maker = Callable[[], Any]
+Holder = Callable[[Maker, int], Any]  # from the maker and an index, an object that holds one environment as its `env`
 Job = tuple[str, dict[int, tuple]] | None  # a method, and its arguments by index; None calls every `step`
 
 
@@ -36,20 +42,26 @@ class WorkerPool:
     With --vectorization async, each has a process to itself and this one holds none.
     """
 
-    def __init__(self, args: Args, seeds: list[int], make_env: MakeEnv) -> None:
+    def __init__(self, args: Args, seeds: list[int], maker: Maker, holder: Holder) -> None:
         if args.vectorization == "async":
             own, *others = [], *([index] for index in range(len(seeds)))
         else:
             shares = np.array_split(range(len(seeds)), min(args.num_workers, len(seeds)))
             own, *others = (share.tolist() for share in shares)
+        if len(others) > MAX_PROCESSES:
+            raise UsageError(f"--vectorization async takes at most {MAX_PROCESSES:,} environments: use --num-workers")
         self.spare_cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - len(others)
         self.may_warn = bool(own and others)
         self.workers: list[Worker] = []
         with ExitStack() as cleanup:
             cleanup.callback(self.stop_workers)
-            for indices in others:  # first, so that none inherits an open environment
-                self.workers.append(Worker(make_env, indices, seeds[indices[0]], spins=self.spare_cores > 0))
-            self.envs = open_envs(make_env, own, cleanup)
+            if others:
+                pickled = PickledMaker(maker, args)
+                for indices in others:
+                    self.workers.append(Worker(holder, indices, seeds[indices[0]], spins=self.spare_cores > 0))
+            self.envs = open_envs(maker, holder, own, cleanup)
+            for worker in self.workers:
+                worker.start(pickled)
             for worker in self.workers:
                 worker.finish()
             self.cleanup = cleanup.pop_all()
@@ -73,7 +85,7 @@ class WorkerPool:
         return self.finish(None, self.workers)
 
     def finish(self, own_job: Job, called: list["Worker"]) -> dict[int, Any]:
-        if self.may_warn and torch.get_num_threads() > max(1, self.spare_cores):  # a run sets that after it opens this
+        if self.may_warn and sys.modules["torch"].get_num_threads() > max(1, self.spare_cores):
             warn_of_idle_threads()
         results = do(own_job, self.envs)
         for worker in called:
@@ -96,16 +108,18 @@ class WorkerPool:
 def warn_of_idle_threads() -> None:
     """After acting, OpenMP's threads wait awake on the workers' cores. How long is fixed once torch is imported."""
     is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
-    if sys.platform == "linux" and not is_chosen and not torch.cuda.is_initialized():
+    if sys.platform == "linux" and not is_chosen and not sys.modules["torch"].cuda.is_initialized():
         warn("torch's idle threads slow the workers down: start the command with GOMP_SPINCOUNT=10000")
 
 
-def open_envs(make_env: MakeEnv, indices: list[int], cleanup: ExitStack) -> dict[int, Any]:
-    envs = {}
+def open_envs(maker: Maker, holder: Holder, indices: list[int], cleanup: ExitStack) -> dict[int, Any]:
+    holders = {}
     for index in indices:
-        envs[index] = make_env(index)
-        cleanup.callback(close_env, envs[index])
-    return envs
+        holders[index] = holder(maker, index)
+        cleanup.callback(close_env, holders[index].env)
+    if len({id(each.env.unwrapped) for each in holders.values()}) < len(holders):
+        raise EnvError("it gave the same environment twice, and must make a new one at each call")
+    return holders
 
 
 def close_env(env: Any) -> None:
@@ -127,16 +141,18 @@ def do(job: Job, envs: dict[int, Any]) -> dict[int, Any]:
 class Worker:
     """Another process, as this one sees it."""
 
-    def __init__(self, make_env: MakeEnv, indices: list[int], seed: int, spins: bool) -> None:
+    def __init__(self, holder: Holder, indices: list[int], seed: int, spins: bool) -> None:
         self.indices = indices
-        context: Any = multiprocessing.get_context(START_METHOD)
+        context = multiprocessing.get_context("spawn")
         self.channel, far_end = make_channel(context, spins)
-        self.process = context.Process(target=serve, args=(make_env, indices, seed, far_end))
-        self.process.start()
+        arguments = holder, indices, seed, far_end, multiprocessing.get_start_method()
+        self.process = context.Process(target=serve, args=arguments)
+        with main_module_hidden(), signals_held():
+            self.process.start()
         far_end.pipe.close()
-        self.is_busy = True  # with making its environments
+        self.is_busy = False
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job | PickledMaker) -> None:
         if self.is_busy:  # an error elsewhere was caught, so this reply was never read
             with suppress(Exception):
                 self.finish()
@@ -164,17 +180,48 @@ class Worker:
         self.channel.pipe.close()
 
 
-def serve(make_env: MakeEnv, indices: list[int], seed: int, channel: Channel) -> None:
-    """A worker's whole life."""
+@contextmanager
+def main_module_hidden() -> Iterator[None]:
+    """Or a new process would run the user's program again, up to any `if __name__ == "__main__"`."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """A new process inherits that, and so no signal can end it before it has set its handlers."""
+    hold_signals(True)
+    try:
+        yield
+    finally:
+        hold_signals(False)
+
+
+def hold_signals(is_on: bool) -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK if is_on else signal.SIG_UNBLOCK, SIGNALS)
+
+
+def serve(holder: Holder, indices: list[int], seed: int, channel: Channel, start_method: str) -> None:
+    """A worker's whole life. Its first message is the maker."""
     parent: Any = multiprocessing.parent_process()
     follow_parent(parent.pid)
-    torch.set_num_threads(1)  # the parent's thread pool would deadlock here
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    multiprocessing.set_start_method(start_method, force=True)  # for an environment's own children
+    os.environ["OMP_NUM_THREADS"] = "1"
     with ExitStack() as cleanup, suppress(EOFError, ConnectionError):
+        if (maker := channel.receive(parent.is_alive)) == STOP:
+            return None
         try:
-            envs = open_envs(make_env, indices, cleanup)
+            maker.load()
+            seed_generators(seed)
+            has_torch = "torch" in sys.modules
+            envs = open_envs(maker, holder, indices, cleanup)
+            if not has_torch and "torch" in sys.modules:  # the environment has only now imported it
+                sys.modules["torch"].manual_seed(seed)
         except Exception as error:
             return channel.send(sendable(error))
         channel.send(None)
@@ -183,6 +230,13 @@ def serve(make_env: MakeEnv, indices: list[int], seed: int, channel: Channel) ->
                 channel.send(do(job, envs) or None)
             except Exception as error:
                 channel.send(sendable(error))
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def sendable(error: Exception) -> Exception:
@@ -197,9 +251,9 @@ def sendable(error: Exception) -> Exception:
 
 def follow_parent(parent: int) -> None:
     """Outlive the signals that the parent answers by saving, and never the parent itself."""
-    for number in signal.Signals:
-        if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
-            signal.signal(number, lambda *_: None)
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: None)
+    hold_signals(False)
     if sys.platform == "linux":  # even if an environment hangs
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:

@@ -71,7 +71,7 @@ def from_format_2(stored: Data) -> Data:
     is_adapted = args.pop("old_spaces", False)
     progress = dict(given=None, earlier_budgets=[], script_hashes=["older-format"]) | stored["progress"]
     for opponent in progress.get("opponents", []):
-        opponent["weights"] = renamed(opponent["weights"], RENAMED_IN_3)
+        opponent["weights"] = weights_in_format_3(opponent["weights"])
 
     task = {"WRAPPERS": str(stored["wrappers"])} if "wrappers" in stored else {}
     if "spaces" in stored and not is_adapted:
@@ -81,8 +81,14 @@ def from_format_2(stored: Data) -> Data:
         task["action parts"] = str(list(leaves(action_space)))
         task["actions"] = str(action_space)
 
-    agent = renamed(stored["agent"], RENAMED_IN_3)
+    agent = weights_in_format_3(stored["agent"])
     return stored | dict(format=3, agent=agent, args=args, progress=progress, task=task, is_adapted=is_adapted)
+
+
+def weights_in_format_3(weights: Data) -> Data:
+    weights = renamed(weights, RENAMED_IN_3)
+    moments = {key.removesuffix("moments"): x for key, x in weights.items() if key.endswith(".moments")}
+    return weights | {f"{prefix}first_size": torch.zeros_like(x[0]) for prefix, x in moments.items()}
 
 
 def renamed(weights: Data, patterns: dict[str, str]) -> Data:

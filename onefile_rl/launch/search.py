@@ -21,6 +21,7 @@ from onefile_rl.errors import UsageError
 from onefile_rl.launch.jobs import shell_line
 from onefile_rl.launch.pool import Pool
 from onefile_rl.launch.scores import ScoredJob, print_scores
+from onefile_rl.run_folder import read_config
 from onefile_rl.system import write_atomically
 from onefile_rl.window import Window
 
@@ -118,6 +119,18 @@ class Search:
         for job in jobs:
             if job in ended:
                 job.finish()
+                if job.score is not None:
+                    self.check_same_environment(job)
+
+    def check_same_environment(self, job: ScoredJob) -> None:
+        config = read_config(job.folder)
+        key = f"environment {config.args['env_id']} {config.args.get('env_kwargs')}"
+        first = self.study.user_attrs.get(key, config.env_hashes)
+        self.study.set_user_attr(key, first)
+        if config.env_hashes != first:
+            job.folder.rename(tempfile.mkdtemp(prefix="other-environment-", dir=self.args.out))  # so it is not scored
+            remedy = "restore it from environment/ in an earlier run's folder, or use a new --out"
+            raise UsageError(f"{config.args['env_id']} changed during the search: {remedy}")
 
     def begin(self, trial: Trial) -> None:
         """Samples its values, or recalls them. Seeding by its number keeps a continued search from repeating itself."""

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from onefile_rl.errors import UsageError
+from onefile_rl.errors import UsageError, warn
 from onefile_rl.launch import command, slurm
 from onefile_rl.launch.command import MANY, MAX_RUNS
 from onefile_rl.launch.flags import flag_name, flag_names, flag_words, parse_json, read_flags
@@ -83,6 +83,17 @@ def check_folder(job: Job) -> None:
             raise UsageError(f"{job.folder} ran with --{min(dropped)}: give it again, or use a new --out")
 
 
+def name_edits(jobs: list[Job]) -> None:
+    """Seeds of one setting differ in their environment only if that was edited between them."""
+    versions = defaultdict(set)
+    for job in jobs:
+        with suppress(OSError, ValueError, KeyError):  # the run has not started, or is of an older release
+            config = parse_json((job.folder / "config.json").read_bytes())
+            versions[config["args"]["env_id"], str(config["args"]["env_kwargs"])].update(config["env_hashes"])
+    for env_id in {env_id for (env_id, _), hashes in versions.items() if len(hashes) > 1}:
+        warn(f"{env_id} changed during the sweep, so its runs plot apart: see environment/ in their folders")
+
+
 def run_here(args: argparse.Namespace, jobs: list[Job]) -> int:
     for job, state in slurm.queue_states(args.out, jobs).items():
         raise UsageError(f"{job.folder} is {state}: add --slurm, or stop the sweep's jobs with scancel first")
@@ -102,6 +113,7 @@ def run_here(args: argparse.Namespace, jobs: list[Job]) -> int:
             bar.update()
             sys.stdout.flush()
     print(f"{sum(job.is_finished() for job in jobs)} of {len(jobs)} runs are finished.")
+    name_edits(jobs)
     for last_lines, logs in failed.items():
         print(*logs, last_lines, sep="\n", file=sys.stderr)
     return 1 if failed else 0

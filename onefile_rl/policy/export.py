@@ -2,10 +2,12 @@
 
     python tools/export.py runs/cheetah --out policy.onnx
 
-The file is checked against `load_policy` before it is written. For a run of an edited copy, this executes that copy.
+The file is checked against `load_policy` before it is written.
+A script inside the run's folder is executed only if the run is your own.
 """
 
 import argparse
+import hashlib
 import importlib.util
 import logging
 import shlex
@@ -22,6 +24,7 @@ from onefile_rl.errors import UsageError
 from onefile_rl.formats.checkpoints import released_name
 from onefile_rl.policy.graph import Graph, named_parts
 from onefile_rl.policy.trained import TrainedPolicy
+from onefile_rl.protocols import Data
 from onefile_rl.system import SCRIPTS, write_atomically
 
 STOCK_FOLDER = Path(__file__).resolve().parents[2]  # of the four scripts, in a clone and in site-packages alike
@@ -32,42 +35,48 @@ UPGRADE = "give --script a copy that is upgraded as CHANGELOG.md says"
 
 
 def import_script(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"exported_{len(sys.modules)}", path)
-    if not (spec and spec.loader and path.is_file()):
+    """From its text: a folder could hold other code for it in __pycache__."""
+    if not path.is_file():
         raise UsageError(f"there is no script {path}: name the one that trained the run with --script")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # for the modules that lie beside it
+    module = ModuleType(f"exported_{len(sys.modules)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     try:
-        spec.loader.exec_module(module)
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except ImportError as error:
         remedy = "install that, or give --script a copy that has it beside it"
         raise UsageError(f"{path} cannot import what it needs ({error}): {remedy}") from None
     return module
 
 
-def load(run: Path, chosen: Path | None) -> TrainedPolicy:
+def load(run: Path, chosen: Path | None, env_id: str | None) -> TrainedPolicy:
     stock = {name: STOCK_FOLDER / f"{name}.py" for name in SCRIPTS}
     if not (stored := import_script(stock["ppo"]).read_checkpoint(run)):
         raise UsageError(f"no checkpoint.pt in {run}: give the folder of a run, or its best/")
-    path = chosen or choose_script(run / stored["progress"]["script"], stock)
+    if chosen:
+        sys.path.append(str(chosen.resolve().parent))  # for the modules that lie beside it
+    path = chosen or choose_script(run / stored["progress"]["script"], stored, stock)
     if path not in stock.values():
         print(f"Executing {path}")
     script = import_script(path)
     if getattr(script, "FORMAT", 0) < 3:
         raise UsageError(f"{path} cannot use this package: {UPGRADE}")
-    return script.load_policy(run)
+    return script.load_policy(run, env_id)
 
 
-def choose_script(trainer: Path, stock: dict[str, Path]) -> Path:
+def choose_script(trainer: Path, stored: Data, stock: dict[str, Path]) -> Path:
     """An installed script in place of the run's own copy, if that is the same, or an earlier release of it."""
+    text = trainer.read_bytes() if trainer.is_file() else b""
     for path in stock.values():
-        if trainer.is_file() and trainer.read_bytes() == path.read_bytes():
+        if text == path.read_bytes():
             return path
-    if torch.load(trainer.with_name("checkpoint.pt"), "cpu", weights_only=True)["format"] >= 3:
-        return trainer
-    if not (name := released_name(trainer)):
+    if name := released_name(trainer):
+        return stock[name]
+    if "script_hash" not in stored:  # an older format
         raise UsageError(f"{trainer}, which trained the run, cannot use this package: {UPGRADE}")
-    return stock[name]
+    if not (stored["is_own"] and hashlib.sha256(text).hexdigest() == stored["script_hash"]):
+        raise UsageError(f"{trainer} is not signed with your key: if you trust it, name it with --script")
+    return trainer
 
 
 def translations() -> dict[Any, Any]:
@@ -182,6 +191,7 @@ def main() -> int:
     parser.add_argument("run", type=Path, help="a run's folder, or its best/")
     parser.add_argument("--out", type=Path, required=True, help="the .onnx file to write")
     parser.add_argument("--script", type=Path, help="the edited copy to load the run with; default: the one in the run")
+    parser.add_argument("--env-id", help="the run's own, to allow opening it for a run that has not stored its spaces")
     args = parser.parse_args()
     if args.out.suffix.lower() != ".onnx" or args.out.is_dir():
         parser.error("--out must be a file that ends in .onnx")
@@ -189,7 +199,7 @@ def main() -> int:
         if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
             raise UsageError(f"{missing[0]} is missing: install the extra, with pip install '.[export]'")
         torch.set_num_threads(1)  # on a busy machine, threads make each small step wait
-        policy = load(args.run, args.script)
+        policy = load(args.run, args.script, args.env_id)
         graph = Graph(policy)
         model = export(graph)
         check(model, graph, policy)

@@ -13,10 +13,10 @@ from onefile_rl.report.runs import Flags, RunFolder
 Item = TypeVar("Item")
 
 # The flags that do not affect learning, for older runs, which do not record them as `free`.
-INCIDENTAL = """run_dir checkpoint_interval log_interval log_info eval_episodes eval_interval eval_seed capture_video
+INCIDENTAL = """run_dir checkpoint_interval log_interval log_info eval_interval eval_seed capture_video
     track wandb_project_name wandb_entity cuda torch_deterministic tf32 num_threads num_workers compile backend
     dist_timeout n_aux_grad_accum old_spaces""".split()
-EVALUATION = {"eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # these matter only where evaluations are compared
+EVALUATION = {"eval_episodes", "eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # they matter only in evaluations
 
 
 @dataclass
@@ -103,12 +103,17 @@ def settings_of(run: RunFolder, metric: Metric) -> Flags:
     ignored.discard("total_timesteps")
     if metric.unit == "evaluation":
         ignored -= EVALUATION
-    return pick(run.config.args, run.config.args.keys() - ignored)
+    return pick(run.config.args, run.config.args.keys() - ignored) | pick(run.evaluation, EVALUATION)
 
 
 def history_of(run: RunFolder) -> Flags:
     """What tells runs apart though it is no flag. Under an earlier budget, the learning rate had another schedule."""
     history = {"script_hash": run.script_hash}
+    if run.config.env_hashes:
+        history["env_hash"] = "+".join(run.config.env_hashes)
+    for name, trained_with in ("script_hash", run.config.script_hashes), ("env_hash", run.config.env_hashes):
+        if name in run.evaluation and run.evaluation[name] not in (trained_with or []):
+            history[f"eval_{name}"] = str(run.evaluation[name])[:8]
     if run.config.earlier_budgets:
         history["earlier_budgets"] = "+".join(map(str, run.config.earlier_budgets))
     return history

@@ -15,16 +15,18 @@ def label_groups(groups: list[Group]) -> str:
     """Set the labels, and return a sentence for the caption on the chosen flags that they leave out."""
     scripts = split(groups, lambda group: group.script)
     unnamed = set()
+    env_versions = {(group.env_id, group.chosen["env_hash"]) for group in groups if "env_hash" in group.chosen}
     for own in scripts:
         # A flag that tells a script's groups apart on some task is named on every task.
         tasks = split(own, lambda group: group.env_id)
         telling = {name for task in tasks for name in differences([group.chosen for group in task])}
         for group in own:
-            parts = spell(pick(group.chosen, telling))
+            was_edited = sum(env_id == group.env_id for env_id, _ in env_versions) > 1
+            parts = spell(pick(group.chosen, telling | {"env_hash"} if was_edited else telling - {"env_hash"}))
             if len(scripts) > 1 or not parts:
                 parts.insert(0, group.script)
             group.label = ", ".join(parts)
-            unnamed |= group.chosen.keys() - telling - {"script_hash"}
+            unnamed |= group.chosen.keys() - telling - {"script_hash", "env_hash"}
 
     # The same flags can give other settings, as when the run that --init-from names was replaced.
     for namesakes in split(groups, lambda group: (group.env_id, group.label)):

@@ -106,14 +106,22 @@ def read_values(run: RunFolder, metric: Metric, episodes: pd.DataFrame) -> tuple
 def read_evaluations(run: RunFolder) -> dict[int, float]:
     """The mean return by step. Without --eval-interval, a run has only its latest evaluation."""
     returns = dict(read_evals(run.path).to_numpy().tolist())
+    if (path := run.path / "evals.json").exists():
+        run.evaluation = read_json(path, settings=dict)["settings"]
     path = run.path / "eval.json"
-    if path.exists() and (run.is_finished or not returns):
-        latest = read_json(path, global_step=int, returns=list)
-        try:
-            returns.setdefault(latest["global_step"], fmean(latest["returns"]))
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"cannot read {path} ({error}): evaluate the run again with --eval-only") from error
-    return returns
+    if not path.exists() or (returns and not run.is_finished):
+        return returns
+    latest = read_json(path, global_step=int, returns=list, settings=dict | None)
+    if latest["global_step"] <= max(returns, default=-1):
+        return returns
+    settings = latest.get("settings") or {}
+    if any(settings.get(name, x) != x for name, x in run.evaluation.items() if name.startswith("eval_")):
+        returns = {}  # that was another test
+    run.evaluation = settings
+    try:
+        return returns | {latest["global_step"]: fmean(latest["returns"])}
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"cannot read {path} ({error}): evaluate the run again with --eval-only") from error
 
 
 def last_step(run: RunFolder) -> float:

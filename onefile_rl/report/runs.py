@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class RunFolder:
     score: float | None = None
     seconds: float | None = None  # of training
     curve: Curve | None = None
+    evaluation: Flags = field(default_factory=dict)  # the settings that the scored evaluations record
 
 
 def read_runs(paths: list[Path]) -> list[RunFolder]:

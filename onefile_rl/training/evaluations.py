@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -39,6 +40,12 @@ def has_same_test(checkpoint: Data, args: Args) -> bool:
     return all(checkpoint["args"].get(name) == getattr(args, name) for name in TEST_FLAGS)
 
 
+def write_table(path: Path, rows: list[tuple], settings: Data) -> None:
+    lines = ["global_step,return,length", *(",".join(map(str, row)) for row in rows), ""]
+    write_atomically(path, "\n".join(lines).encode())
+    write_atomically(path.with_suffix(".json"), json.dumps({"settings": settings}, indent=2).encode() + b"\n")
+
+
 def check_eval_spaces(run: Run) -> None:
     """--eval-env-kwargs must keep all of the spaces that the agent depends on. The bounds of observations may move."""
 
@@ -67,6 +74,7 @@ class EvaluationCurve(Hook):
         with trying(f"--eval-interval needs a second {run.args.env_id}", ONLY_ONE):
             play_anew(run, run.agent, replace(run.args, eval_episodes=1, eval_max_steps=1))
         self.run = run
+        self.stored_flags = {name: run.stored.get("args", {}).get(name) for name in TEST_FLAGS}
         self.best_folder = run.folder / "best"
         if run.stored and not has_same_test(run.stored, run.args):
             run.progress.pop("evaluation", None)
@@ -106,14 +114,23 @@ class EvaluationCurve(Hook):
         """Score the agent as it is now."""
         run = self.run
         result = run.evaluate()
+        self.set_aside_other_test(result["settings"])
         rows = [row for row in run.progress.get("evaluations", []) if row[0] < run.global_step]
         rows.append((run.global_step, fmean(result["returns"]), fmean(result["lengths"])))
         run.progress.update(evaluations=rows, evaluation=result)
         run.save()
-        lines = ["global_step,return,length", *(",".join(map(str, row)) for row in rows), ""]
-        write_atomically(run.folder / "evals.csv", "\n".join(lines).encode())
+        write_table(run.folder / "evals.csv", rows, result["settings"])
         self.keep_if_best(result)
         return result
+
+    def set_aside_other_test(self, settings: Data) -> None:
+        """A curve holds one kind of evaluation."""
+        progress = self.run.progress
+        earlier = progress.get("evaluation_flags", self.stored_flags)
+        progress["evaluation_flags"] = {name: settings[name] for name in TEST_FLAGS}
+        if progress.get("evaluations") and earlier != progress["evaluation_flags"]:
+            rows = progress.pop("evaluations")
+            write_table(self.run.folder / f"evals-until-{rows[-1][0]}.csv", rows, earlier)
 
     def keep_if_best(self, result: Data) -> None:
         if fmean(result["returns"]) <= self.best_return:

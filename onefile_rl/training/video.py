@@ -60,7 +60,8 @@ class Video(Hook):
         """A film on other settings than the run's own must not replace one of those."""
         args = self.run.args
         own = self.run.stored["args"] if args.eval_only else vars(args)
-        return own.get("eval_seed") == args.eval_seed and own.get("eval_env_kwargs", {}) == args.eval_env_kwargs
+        names = "eval_greedy", "eval_max_steps", "eval_seed", "eval_env_kwargs"
+        return all(own.get(name, getattr(type(args)(), name)) == getattr(args, name) for name in names)
 
     def film(self, path: Path, args: Args) -> None:
         import imageio.v2 as imageio

@@ -67,3 +67,53 @@ def test_a_batch_is_asked_only_for_the_size_that_was_chosen(script):
 def test_gymnax_learns(script):
     run = script.train("--env-id examples.gymnax_tasks:make --total-timesteps 6e4 --no-cuda")
     assert run.json("summary")["eval_return"] > 300 and "final_obs" not in run.output
+
+
+@pytest.mark.parametrize("flags", [{}, {"num_workers": 2}, {"log_info": "x"}])
+def test_one_instance_cannot_serve_as_many(script, flags):
+    env = gym.make("CartPole-v1")
+    for maker in lambda: env, lambda: gym.wrappers.RecordEpisodeStatistics(env):
+        with pytest.raises(script.module.UsageError, match="same environment"):
+            script.module.train(script.module.Args(env_id=maker, **flags, **SMALL))
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+@pytest.mark.parametrize("kind", ["single", "workers", "batch"])
+def test_a_wrapper_whose_statistics_would_be_lost_is_refused(script, name, kind):
+    def single():
+        return gym.wrappers.OrderEnforcing(getattr(gym.wrappers, name)(gym.make("CartPole-v1")))
+
+    def batch(num_envs):
+        return getattr(gym.wrappers.vector, name)(gym.make_vec("CartPole-v1", num_envs))
+
+    flags = dict(env_id=batch if kind == "batch" else single, num_workers=2 if kind == "workers" else 1)
+    with pytest.raises(script.module.UsageError, match=name):
+        script.module.train(script.module.Args(run_dir="run", **flags, **SMALL))
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("limit", [None, 50, 1000])
+def test_a_time_limit_overrules_the_one_inside_a_function(script, limit):
+    flags = dict(env_kwargs={"max_episode_steps": limit} if limit else {}, run_dir="run", **SMALL)
+    script.module.train(script.module.Args(env_id=lambda: gym.make("MountainCar-v0"), **flags))
+    assert Folder("run").json("eval")["lengths"] == [limit or 200] * 2
+
+
+def test_a_function_may_give_an_envpool_batch(script):
+    import envpool
+
+    for maker in (
+        lambda num_envs: envpool.make_gymnasium("CartPole-v1", num_envs=num_envs),
+        partial(envpool.make_gymnasium, "CartPole-v1", num_envs=4),
+        lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4),
+    ):
+        summary = script.module.train(script.module.Args(env_id=maker, **SMALL | {"total_timesteps": 400}))
+        assert summary["train_return"] > 8 and summary["eval_return"] > 8
+
+
+def test_the_messages_say_how_to_end_an_episode_and_how_to_join_rewards(script, capsys, monkeypatch):
+    trained(script, "--env-id gymnasium.envs.classic_control:PendulumEnv")
+    assert "max_episode_steps" in capsys.readouterr().out
+    monkeypatch.setattr(probes.Bandit, "step", lambda env, _: (env.observation(), [1.0, 2.0], True, False, {}))
+    with pytest.raises(script.module.EnvError, match="TransformReward"):
+        trained(script, "--env-id probes:Bandit")

@@ -131,7 +131,7 @@ def test_a_simulator_that_starts_once_trains_evaluates_and_continues(script, env
     assert closed["closed"] and run.json("eval")["returns"] == [2, 6, 12, 8] * 2
     assert script.train("--total-timesteps 192", folder=run.path).step() == 192
     script.train("--eval-only --capture-video --eval-max-steps 3", folder=run.path)
-    assert [run.json("eval")[key] for key in ("lengths", "capped")] == [[2, 3, 3, 2] * 2, 2]
+    assert [run.other_evaluation()[key] for key in ("lengths", "capped")] == [[2, 3, 3, 2] * 2, 2]
     assert len(list(run.path.glob("videos/*.mp4"))) == 1
 
 

@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -21,7 +23,7 @@ from launchers import SMALL, succeed, torchrun
 
 from onefile_rl import make_vector
 from onefile_rl.envs import workers
-from onefile_rl.errors import EnvError
+from onefile_rl.errors import EnvError, UsageError
 
 pytestmark = ppo_only
 RANDOM = "--env-id probes:Random-v0"
@@ -56,7 +58,7 @@ def test_any_number_of_workers_gives_the_same_run_and_may_change_when_it_continu
 
 class Remote(probes.Constant):
     def process(self):
-        child = multiprocessing.get_context("fork").Process(target=int)  # an environment may start one of its own
+        child = multiprocessing.Process(target=int)  # an environment may start one of its own
         child.start()
         child.join()
         return os.getpid(), np.random.random(), torch.rand(()).item()
@@ -105,22 +107,54 @@ def test_stagger_spares_the_records_and_warns_where_it_has_no_effect(script, cap
         assert capsys.readouterr().err.count("--stagger") == 1
 
 
-NOTEBOOK = """
-import gymnasium as gym, ppo, probes
-from onefile_rl.envs import workers
-workers.START_METHOD = "spawn"
+PROGRAM = """
+import functools, gymnasium as gym, numpy as np, ppo, probes
+open("starts", "a").write("x")
+np.savez("table.npz", pay=np.full(10**5, 7.0))
+TABLE = np.load("table.npz")
+@functools.cache
+def table():
+    return np.load("table.npz")
 class Mine(probes.Bandit):
     def outcome(self, action):
-        return 7, True
+        return (table()["pay"][-1] + TABLE["pay"][-1]) / 2, True
+gym.register("Mine-v0", "__main__:Mine")
 ppo.WRAPPERS.append(lambda env: gym.wrappers.TransformReward(env, lambda reward: reward + 100))
-ppo.train(ppo.Args(env_id=Mine, num_workers=2, num_envs=2, total_timesteps=1, eval_episodes=0, run_dir="run"))
+table()
+for name, maker in dict(a=Mine, b="Mine-v0", c=lambda: gym.make("Mine-v0")).items():
+    ppo.train(ppo.Args(env_id=maker, num_workers=3, num_envs=3, total_timesteps=1, eval_episodes=0, run_dir=name))
 """
 
 
 @pytest.mark.slow
-def test_a_notebook_s_class_and_wrappers_reach_spawned_workers():
-    subprocess.run([sys.executable, "-c", NOTEBOOK], check=True)
-    assert set(Folder("run").episodes()[:, 1]) == {107}
+@pytest.mark.sampled
+@pytest.mark.parametrize("command", [["program.py"], ["-c", PROGRAM]], ids=["a file", "a notebook"])
+def test_what_the_main_program_defines_and_opens_reaches_the_workers(command):
+    Path("program.py").write_text(PROGRAM)
+    subprocess.run([sys.executable, *command], check=True)
+    assert all(set(Folder(name).episodes()[:, 1]) == {107} for name in "abc") and Path("starts").read_text() == "x"
+
+
+def test_what_cannot_reach_a_worker_is_refused(script):
+    lock = threading.Lock()
+    with pytest.raises(UsageError, match="worker"):
+        script.module.train(script.module.Args(env_id=lambda: lock and probes.Bandit(), num_workers=2))
+
+
+PIXELS = """
+import os
+os.environ["MUJOCO_GL"] = "egl"
+import gymnasium as gym
+def make():
+    env = gym.make("InvertedPendulum-v5", render_mode="rgb_array", width=32, height=32)
+    return gym.wrappers.AddRenderObservation(env)
+"""
+
+
+@pytest.mark.slow
+def test_mujoco_from_pixels(script):
+    Path("pixels.py").write_text(PIXELS)
+    assert script.train(script.small(), "--env-id pixels:make --num-workers 2 --hidden-size 4").step() >= 96
 
 
 @pytest.mark.exhaustive

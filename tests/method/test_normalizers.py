@@ -167,3 +167,18 @@ def test_an_outlier_leaves_the_scales_near_their_own(script, what):
 
     ratios = torch.stack([scales([3]), scales([3000, 5000])]) / scales([])
     assert ratios.min() > 0.5 and ratios.max() < 5
+
+
+@pytest.mark.parametrize("copies", [1, 16])
+@pytest.mark.parametrize("gap", [0, 3])
+def test_an_outlier_in_a_signal_that_has_only_been_zero_is_forgotten(script, copies, gap):
+    def scales(outlier):
+        normalizer, scaler = script.module.Normalizer(1), script.module.RewardScaler(0.99)
+        for size in [0, outlier, *[0] * gap, *[1] * 30]:
+            signal, start = torch.zeros(64, 16), torch.zeros(65, 16).bool()
+            signal[-1, : copies if size > 1 else 2] = size
+            normalizer.observe(signal.view(-1, 1))
+            scaled = scaler(signal, {"start": start, "valid": torch.ones(64, 16).bool()})
+        return [*normalizer(torch.tensor([0.0, 1])).tolist(), scaled.max().item()]
+
+    assert scales(1e9) == pytest.approx(scales(0), rel=0.15, abs=0.1)

@@ -43,7 +43,7 @@ BUGS = {  # a test and its case; then for each bug, the right text and the wrong
         "the statistics start anew": ("reward_scaler.is_inherited =", "reward_scaler.statistics.moments[:] ="),
     },
     ("test_resume", "test_logs_are_cut_back_after_a_kill_even_where_there_is_no_flock", None): {
-        "episodes are not cut back": ("self.csv.truncate(kept_size)", "pass"),
+        "episodes are not cut back": ("file.truncate(end)", "pass"),
         "charts are not cut back": ("purge_step=", "purge_step=None and "),
     },
 }

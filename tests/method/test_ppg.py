@@ -1,5 +1,6 @@
 import copy
 import signal
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -154,3 +155,24 @@ def test_a_signal_in_the_auxiliary_phase_is_answered(script, monkeypatch):
     monkeypatch.setattr(script.module, "aux_loss", lambda *x: signal.raise_signal(signal.SIGTERM) or real(*x))
     run(script, script.small(), "--env-id probes:Constant-v0 --e-auxiliary 1000000 --run-dir run", code=143)
     assert Folder("run").step() == 32 and Folder("run").checkpoint()["aux_optimizer"]["state"], "it is still owed"
+
+
+@pytest.mark.parametrize("stop", ["signal", "callback", "budget"])
+def test_every_auxiliary_phase_is_whole_however_often_the_run_stops(script, monkeypatch, stop):
+    def phase(agent, optimizer, buffer, *others):
+        sizes.append(len(buffer))
+        return real(agent, optimizer, buffer, *others)
+
+    def callback(step, metrics):
+        if step % 48 == 0 and stop == "signal":
+            signal.raise_signal(signal.SIGTERM)
+        return step % 48 == 0 and stop == "callback"
+
+    real, sizes = script.module.auxiliary_phase, []
+    monkeypatch.setattr(script.module, "auxiliary_phase", phase)
+    for iterations in range(3, 28, 3):
+        budget = 16 * iterations if stop == "budget" else 10**6
+        args = script.args(f"--env-id probes:Bandit-v0 --n-iteration 8 --total-timesteps {budget} --run-dir run")
+        with suppress(SystemExit):
+            script.module.train(args, callback)
+    assert sizes == [8, 8, 8]

@@ -100,6 +100,25 @@ def test_a_signal_ends_all_ranks_while_one_hangs():
     assert Folder("run").step() == 64 and all_gone(processes)
 
 
+SLOW = """
+import time, probes
+class Slow(probes.Bandit):
+    def __init__(self, seconds=0):
+        self.seconds = seconds
+    def outcome(self, action):
+        time.sleep(self.seconds)
+        return 1, True
+"""
+
+
+@pytest.mark.slow
+def test_an_evaluation_may_outlast_the_timeout():
+    Path("slow.py").write_text(SLOW)
+    flags = "--env-id slow:Slow --dist-timeout 6 --eval-episodes 1 --eval-interval 20 --total-timesteps 32"
+    run = succeed(torchrun(2, SMALL, flags, """--eval-env-kwargs '{"seconds": 7}'"""))
+    assert run.json("eval")["returns"] == [1]
+
+
 def test_a_dead_rank_restarts_the_job_once_and_then_ends_it():
     flags = SMALL, ENDLESS, "--vectorization async --checkpoint-interval 0.2 --dist-timeout 60"
     job, run, step = torchrun("2 --max-restarts 1", *flags), Folder("run"), 0

@@ -46,7 +46,7 @@ def test_it_trains_stops_continues_and_evaluates(script, task):
     copy.run("--run-dir run", prepare=without_package)
     assert run.json("eval")["global_step"] == run.step() >= 96
     copy.run("--run-dir run --eval-only --eval-episodes 2", prepare=without_package)
-    assert len(run.json("eval")["returns"]) == 2
+    assert len(run.other_evaluation()["returns"]) == 2
     assert run.json("config")["args"]["mask_actions"] == (task == "taxi with masks")
 
 

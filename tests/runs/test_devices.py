@@ -36,7 +36,7 @@ def test_a_device_trains_continues_and_evaluates_as_the_cpu_does(name, task, mon
     def results(*flags):
         run = train(script, *TASKS[task], "--total-timesteps 32 --hidden-size 8 --learning-rate 1e-3", *flags)
         again(script, run, "--total-timesteps 96 --eval-episodes 2 --eval-max-steps 6")
-        return run.json("eval"), run.checkpoint()["agent"]
+        return run.json("eval") | {"settings": None}, run.checkpoint()["agent"]
 
     script = Script(ROOT / f"{name}.py")
     # The LSTM rounds otherwise on a device, and PPG's epsilon would let Adam take full steps on that difference.

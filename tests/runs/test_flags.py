@@ -151,7 +151,7 @@ def test_bad_flags_are_refused_by_a_run_and_by_the_check(script, flags, message)
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--num-envs 100000 --num-steps 1000000", "memory"),
+        ("--num-envs 10000 --num-steps 1000000", "memory"),
         ("--run-dir /dev/null/run", "--run-dir"),
         ("--track --wandb-project-name a/b", "--track"),
         ("--mask-actions", "--mask-actions"),

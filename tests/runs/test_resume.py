@@ -268,4 +268,37 @@ def test_missing_wrappers_are_named_and_the_score_stays(script, monkeypatch):
     monkeypatch.setattr(script.module, "WRAPPERS", [])
     before = Folder("run").contents()
     assert "ninefold" in refusal(script, USES[2]) and all("ninefold" in run(script, use) for use in USES[:2])
-    assert Folder("run").contents() == before
+    assert Folder("run").contents().items() > before.items()
+
+
+SAVED_AGAIN = {
+    "no last newline": (str.strip, True),
+    "Windows": (lambda text: "\ufeff" + text.replace("\n", "\r\n"), True),
+    "empty rows at the end": (lambda text: text + ",,,\n\n", True),
+    "semicolons": (lambda text: text.replace(",", ";"), False),
+    "a separator's line": (lambda text: "sep=,\n" + text, False),
+    "an empty row": (lambda text: text.replace("\n", "\n\n", 2).strip(), False),
+    "a total": (lambda text: text + "Total,5,,\n", False),
+    "a row deleted": (lambda text: text[: text.rindex("\n", 0, -1) + 1], False),
+}
+
+
+@pytest.mark.parametrize("change", SAVED_AGAIN)
+def test_episodes_that_a_spreadsheet_saved_are_kept_whole_or_refused(script, change):
+    folder, path, (save, is_accepted) = (
+        train(script, COUNTER, folder="run"),
+        Path("run/episodes.csv"),
+        SAVED_AGAIN[change],
+    )
+    before = folder.episodes()
+    path.write_bytes(save(path.read_text()).encode())
+    if is_accepted:
+        assert (
+            has_clean_logs(again(script, folder, "--total-timesteps 192")) and (folder.episodes()[:96] == before).all()
+        )
+    else:
+        assert "spreadsheet" in refusal(script, "--total-timesteps 192 --run-dir run")
+        path.rename("moved.csv")
+        assert (
+            len(again(script, folder, "--total-timesteps 192").episodes()) == 96 == folder.json("progress")["episodes"]
+        )

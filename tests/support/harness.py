@@ -72,6 +72,10 @@ class Folder(runs.Folder):
     def step(self):
         return self.checkpoint()["global_step"] if (self.path / "checkpoint.pt").exists() else -1
 
+    def other_evaluation(self):
+        (path,) = self.path.glob("eval-*.json")
+        return self.json(path.stem)
+
     def contents(self):
         return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}
 

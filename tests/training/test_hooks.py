@@ -87,7 +87,7 @@ def test_other_settings_are_laid_over_and_leave_the_runs_own_result(script):
     paid = again(script, run, eval_only=True, eval_env_kwargs={"pay": 3})
     assert paid["lengths"] == own["lengths"] and paid["returns"] == [3 * x for x in own["lengths"]]
     reseeded = again(script, run, eval_only=True, eval_seed=9)
-    assert reseeded["lengths"] != own["lengths"] and run.contents() == before
+    assert reseeded["lengths"] != own["lengths"] and run.contents().items() > before.items()
     other = Folder(trained(script, LEVELS, "--eval-episodes 20 --seed 2 --eval-seed 9", {"long": 7}))
     assert other.json("eval")["lengths"] == reseeded["lengths"]
 

@@ -50,6 +50,11 @@ def opened(name, monkeypatch, tmp_path):
     return run, export.import_script(tmp_path / "my_ppo.py")
 
 
+def trusted(run):
+    """No earlier release signed its runs, so one that names a module needs its id again."""
+    return {"env_id": run.checkpoint()["args"]["env_id"]}
+
+
 def recorded_steps(run):
     """Format 1's answers are for three episodes of four steps, after each of which a final observation is skipped."""
     if (run.path / "answers.pt").exists():
@@ -68,7 +73,7 @@ def recorded_steps(run):
 
 
 def check_answers(script, run):
-    policy = script.load_policy(run.path)
+    policy = script.load_policy(run.path, **trusted(run))
     for step in recorded_steps(run):
         if step["start"]:
             policy.reset()
@@ -89,9 +94,9 @@ def test_it_gives_its_answers_and_repeats_its_evaluation(name, opened):
     run, script = opened
     check_answers(script, run)
     before = run.contents()
-    result = script.train(script.Args(run_dir="run", eval_only=True, cuda=False))
+    result = script.train(script.Args(run_dir="run", eval_only=True, cuda=False, **trusted(run)))
     if run.path / "eval.json" in before:
-        assert run.contents() == before
+        assert run.contents().items() > before.items()
         stored = script.read_checkpoint("run")
         count = len(run.json("eval")["returns"])
         if stored["is_adapted"]:  # those releases played all episodes in one environment
@@ -107,7 +112,8 @@ def test_it_continues_whole(name, opened):
     scripts = {path: path.read_bytes() for path in run.path.glob("*.py")}
     moments = optimizer_states(script, run)
 
-    script.train(script.Args(run_dir="run", total_timesteps=step, eval_episodes=1, eval_max_steps=3, cuda=False))
+    flags = dict(eval_episodes=1, eval_max_steps=3, cuda=False, **trusted(run))
+    script.train(script.Args(run_dir="run", total_timesteps=step, **flags))
     assert run.checkpoint()["format"] == 3 and run.step() == step
     check_answers(script, run)
     torch.testing.assert_close(optimizer_states(script, run), moments, rtol=0, atol=0)
@@ -132,7 +138,7 @@ def test_each_of_adam_s_moments_stays_with_its_weight(name, opened):
     run, script = opened
     old, order = run.checkpoint(), np.load(run.path / "answers.npz")["weights"].tolist()
     states = optimizer_states(script, run)
-    for index, weight in enumerate(script.load_policy("run").agent.parameters()):
+    for index, weight in enumerate(script.load_policy("run", **trusted(run)).agent.parameters()):
         key = next(key for key in order if torch.equal(without_gate_input(key, old["agent"][key]), weight))
         for part, state in states.items():
             expected = {
@@ -157,7 +163,9 @@ def test_it_starts_a_new_run_that_acts_as_it_did(name, opened):
 def test_its_export_gives_its_actions(name, opened, monkeypatch):
     run, script = opened
     chosen = ["--script", script.__file__] if name.endswith(RECIPES) or name in UNRELEASED else []
-    monkeypatch.setattr(sys, "argv", ["export", "run", "--out", "policy.onnx", *chosen])
+    monkeypatch.setattr(
+        sys, "argv", ["export", "run", "--out", "policy.onnx", "--env-id", *trusted(run).values(), *chosen]
+    )
     assert export.main() == 0
     session = onnxruntime.InferenceSession("policy.onnx")
     types = {each.name: np.dtype(each.type[7:-1].replace("float", "float32")) for each in session.get_inputs()}
