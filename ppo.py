@@ -84,7 +84,7 @@ class Args:
     # -- Task
     env_id: EnvId = "CartPole-v1"  # a Gymnasium or EnvPool id; or module:name, of an id, a class or a function
     env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
-    preset: Literal["discrete", "continuous", "atari", "procgen", "robot", "game"] | None = None  # None: by environment
+    preset: Literal["discrete", "continuous", "atari", "procgen", "robot", "game", "turns"] | None = None  # None: auto
     vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # async needs the package
     seed: Whole = 1  # the root of every random stream
     total_timesteps: Free[Steps] = 200_000  # transitions to train on, over all environments
@@ -158,6 +158,8 @@ class Args:
     compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
     num_workers: Free[Count] = 1  # processes that step the environments, this one among them; the run is the same
     stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
+    agent_index: bool = True  # in a game where all move at once, tell the policy which agent it is
+    magnet: Amount = 0.0  # in a game in turns, pull the policy this hard towards a slowly moving copy of itself
     log_info: Free[tuple[str, ...]] = ()  # numbers from `info` to chart; a/b is nested, and a dictionary gives all
     eval_interval: Free[Interval] = 0  # steps between evaluations in training, which keep the best agent; 0: none
     eval_env_kwargs: Free[Json] = field(default_factory=dict)  # laid over --env-kwargs in evaluation and video
@@ -198,6 +200,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "game": dict(  # with tanh layers and a long horizon, agents that bootstrap at a short time limit go astray
         total_timesteps=1_000_000, learning_rate=1e-3, gamma=0.97, gae_lambda=0.8,
         hidden_size=128, activation="relu", layer_norm=True,
+    ),
+    "turns": dict(  # a low lambda spares a move the luck of all later ones
+        total_timesteps=1_000_000, num_envs=64, num_steps=32, learning_rate=2.5e-3, gamma=0.95, gae_lambda=0.3,
+        num_minibatches=8, update_epochs=2, ent_coef=0.05, magnet=0.7, hidden_size=128, activation="relu", layer_norm=True,
     ),
 }  # fmt: skip
 
@@ -292,7 +298,7 @@ def make_atari_or_envpool(args: Args, seeds: list[int]) -> Any:
     return seed_batch(importlib.import_module("ale_py").AtariVectorEnv(**settings), np.array(seeds))
 
 
-def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "envpool", "simulator", "game"]:
+def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "envpool", "simulator", "game", "turns"]:
     """A simulator comes only as a batch, and a game has several agents. A function is called, to see what it gives."""
     if re.fullmatch(r"[A-Z][a-z]+(Easy|Hard|Extreme|Memory|Exploration)-v0", str(args.env_id)):  # as in CoinrunEasy-v0
         return "gymnasium" if args.env_id in gym.registry else "procgen"
@@ -310,7 +316,9 @@ def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "envpool"
             return "simulator"
         with closing(maker(**{key: x for key, x in args.env_kwargs.items() if key != "max_episode_steps"})) as made:
             maker = type(made)
-    return "simulator" if issubclass(maker, VectorEnv) else "gymnasium" if issubclass(maker, gym.Env) else "game"
+    if issubclass(maker, VectorEnv | gym.Env):
+        return "simulator" if issubclass(maker, VectorEnv) else "gymnasium"
+    return "turns" if hasattr(maker, "agent_iter") else "game"  # PettingZoo's AECEnv and ParallelEnv
 
 
 def find_spec(env_id: Any) -> EnvSpec:
@@ -418,6 +426,8 @@ class Envs:
         valid = ~self.will_reset
         outcome = dict(reward=self.column(reward), terminated=terminated, truncated=truncated, valid=valid)
         outcome.update(ended=ended & valid, success=self.unknown)
+        if "episode_is_over" in info:  # an agent that has left its game may be paid until that ends
+            outcome["ended"] = self.column(info["episode_is_over"], bool)
         if (success := info.get("is_success", info.get("success"))) is not None:
             with suppress(TypeError, ValueError, RuntimeError, EnvError):  # `info` may hold anything
                 is_mixed = getattr(success, "dtype", None) == np.object_
@@ -1173,6 +1183,8 @@ def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data
     rollout = stack([*steps, envs.now | {"features": last_features}], envs.device)
     rollout["state"] = stack([first_state], envs.device)
     envs.check(rollout, f"after step {run.global_step:,}")
+    if extra_rewards := find_method(envs.vector, "extra_rewards"):  # a game's, to learn from and not to report
+        rollout["extra_reward"] = extra_rewards(rollout)
     features = rollout.pop("features")  # acting needs no values, so the critic sees all steps at once
     return with_values(agent, rollout, features), state
 
@@ -1202,7 +1214,8 @@ def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
 
 def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
     """The rewards [T, N] that are learned from. Call it once a rollout, as the scaler learns from each call."""
-    rewards = (rollout["reward"].sign() if args.clip_reward else rollout["reward"]).float()
+    rewards = rollout["reward"] + rollout.get("extra_reward", 0)
+    rewards = (rewards.sign() if args.clip_reward else rewards).float()
     return agent.reward_scaler(rewards, rollout) if args.norm_reward else rewards
 
 
@@ -1669,6 +1682,7 @@ def preset_flags(args: Args, source: Data) -> Data:
         preset = "continuous" if has_box else "discrete"
     flags = PRESETS[preset] | {"preset": preset}
     network = "encoder hidden_size mlp_layers activation layer_norm lstm_size linear_std action_momentum damp_rare"
+    network += " agent_index"
     if source:
         flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
@@ -1985,7 +1999,8 @@ class Run:
             if before != self.task.get(name):
                 change = f"the weights were trained with the {name} {before}, and now meet {self.task.get(name)}"
                 if name in ("observations", "action parts") or (name in ("WRAPPERS", "function") and is_continued):
-                    raise UsageError(f"{change}: that is another experiment, so restore it or use a new --run-dir")
+                    remedy = "for any number of agents, train with --no-agent-index" if "obs/agent" in before else ""
+                    raise UsageError(f"{change}: that is another experiment; {remedy or 'restore it, or start anew'}")
                 warn(change)
         if is_transfer and "init_log_std" in self.given:
             self.source["agent"] |= {key: x for key, x in agent.state_dict().items() if key.endswith("_std")}
@@ -2038,7 +2053,7 @@ class Run:
 
     def make_hooks(self) -> list[Any]:
         args = self.args
-        has_state = self.family == "game" or find_method(self.vector, "state_dict") or "simulator" in self.progress
+        has_state = self.family == "turns" or find_method(self.vector, "state_dict") or "simulator" in self.progress
         if not (has_state or args.eval_interval or args.eval_env_kwargs or args.capture_video or args.log_info):
             return []
         require_package("--eval-interval, --eval-env-kwargs, --capture-video, --log-info or a simulator's state")
@@ -2214,23 +2229,10 @@ class Run:
 
     @torch.inference_mode()
     def play(self, agent: Any, vector: Any, args: Args) -> Data:
-        """Play --eval-episodes episodes, in rounds of one for each environment, so that short ones are not favoured."""
-        noise_seed, seeds = evaluation_seeds(args, self.family)
-        agent = copy.deepcopy(agent).eval()
-        wanted = args.eval_episodes * vector.metadata.get("num_agents", 1)  # each agent of a game has an episode
-        episodes: list[tuple] = []
-        with seeded(noise_seed):
-            if self.family == "simulator":  # it may have trained
-                vector.reset(seed=seeds[0])
-            while len(episodes) < wanted:
-                episodes += play_one_each(agent, Envs(vector, agent.actions, args), args, self)
-        episodes = episodes if self.family == "simulator" else episodes[:wanted]  # it plays thousands at no extra cost
-        columns = [np.array(column) for column in zip(*episodes, strict=True)]
-        returns, lengths, successes, is_capped = (x[columns[1] > 0] for x in columns)  # an absent agent's length is 0
-        result = dict(returns=returns.tolist(), lengths=lengths.tolist(), capped=int(is_capped.sum()))
-        is_told = ~np.isnan(successes)
-        if is_told.any():  # one that was stopped at the cap, and does not say, has failed
-            result["success_rate"] = np.nan_to_num(successes[is_told | is_capped]).mean().item()
+        """An evaluation's result."""
+        play = onefile_rl.play_turns if self.family == "turns" else play_episodes
+        with seeded(evaluation_seeds(args, self.family)[0]):
+            result = play(self, copy.deepcopy(agent).eval(), vector, args)
         settings = {name: plain_flags(args)[name] for name in EVALUATION_FLAGS}
         settings.update(script_hash=SOURCE_HASH, env_hash=digest(self.task))
         return result | {"global_step": self.global_step, "settings": settings}
@@ -2282,8 +2284,9 @@ def cut_back_episodes(path: Path, count: int, step: int) -> int:
         end = file.tell()
         dropped = (row.partition(b",")[0] for row in file if row.endswith(b"\n") and row.strip(b",\r\n"))
         if not (has_heading and kept == count and all(x.isdigit() and int(x) > step for x in dropped)):
+            cause = "other rows than the run wrote" if has_heading else "another first line or separator"
             form = f"the line {HEADING.decode()} and then {count:,} rows with commas, in order"
-            raise UsageError(f"{path} was changed, perhaps by a spreadsheet: save it as {form}, or move it away")
+            raise UsageError(f"{path} has {cause}, as if a spreadsheet had saved it: make it {form}, or move it away")
         file.truncate(end)
         file.seek(end - 1)
         file.write(b"" if file.read(1) == b"\n" else b"\n")
@@ -2385,11 +2388,31 @@ def shares_simulator(args: Args, family: str) -> bool:
 def evaluation_seeds(args: Args, family: str) -> tuple[int, list[int]]:
     """One for the policy's noise, and one for each environment that plays."""
     episodes = max(args.eval_episodes, 1)
-    most = args.num_envs if family in ("gymnasium", "game") else max(args.num_envs, 128)  # a wide batch costs little
+    most = (
+        args.num_envs if family in ("gymnasium", "game", "turns") else max(args.num_envs, 128)
+    )  # a wide batch costs little
     rounds = math.ceil(episodes / most)
     count = args.num_envs if shares_simulator(args, family) else math.ceil(episodes / rounds)
     first, noise, *others = make_seeds(args.seed if args.eval_seed is None else args.eval_seed, "evaluation", count + 1)
     return noise, [first, *others]
+
+
+def play_episodes(run: Any, agent: Any, vector: Any, args: Any) -> Data:
+    """--eval-episodes of them, in rounds of one for each environment, so that short ones are not favoured."""
+    wanted = args.eval_episodes * vector.metadata.get("num_agents", 1)  # each agent of a game has an episode
+    episodes: list[tuple] = []
+    if run.family == "simulator":  # it may have trained
+        vector.reset(seed=evaluation_seeds(args, run.family)[1][0])
+    while len(episodes) < wanted:
+        episodes += play_one_each(agent, Envs(vector, agent.actions, args), args, run)
+    episodes = episodes if run.family == "simulator" else episodes[:wanted]  # it plays thousands at no extra cost
+    columns = [np.array(column) for column in zip(*episodes, strict=True)]
+    returns, lengths, successes, is_capped = (x[columns[1] > 0] for x in columns)  # an absent agent's length is 0
+    result = dict(returns=returns.tolist(), lengths=lengths.tolist(), capped=int(is_capped.sum()))
+    is_told = ~np.isnan(successes)
+    if is_told.any():  # one that was stopped at the cap, and does not say, has failed
+        result["success_rate"] = np.nan_to_num(successes[is_told | is_capped]).mean().item()
+    return result
 
 
 def play_one_each(agent: Agent, envs: Envs, args: Args, run: Run) -> Iterator[tuple]:
@@ -2407,7 +2430,7 @@ def play_one_each(agent: Agent, envs: Envs, args: Args, run: Run) -> Iterator[tu
         envs.check(row, "in evaluation")
         reward, valid, ended, success = (row[key][0].cpu().numpy() for key in ("reward", "valid", "ended", "success"))
         counts = valid & ~has_ended
-        returns += counts * reward
+        returns += ~has_ended * reward
         lengths += counts
         successes[counts] = success[counts]
         has_ended |= ended
@@ -2418,7 +2441,7 @@ def play_one_each(agent: Agent, envs: Envs, args: Args, run: Run) -> Iterator[tu
 
 def evaluation_metrics(result: Data) -> dict[str, float]:
     metrics = {"eval/episodic_return": fmean(result["returns"]), "eval/episodic_length": fmean(result["lengths"])}
-    return metrics | ({"eval/success_rate": result["success_rate"]} if "success_rate" in result else {})
+    return metrics | {f"eval/{name}": result[name] for name in ("success_rate", "rating") if name in result}
 
 
 def report(result: Data, path: Path) -> None:
@@ -2426,6 +2449,8 @@ def report(result: Data, path: Path) -> None:
     line = f"Evaluation: return {fmean(returns):,.2f} +- {np.std(returns):,.2f} over {len(returns)} episodes"
     if "success_rate" in result:
         line += f", success rate {result['success_rate']:.1%}"
+    if "rating" in result:
+        line += f", Elo rating {result['rating']:,.0f}"
     if result["capped"]:
         line += f", {result['capped']} stopped at the cap (--eval-max-steps)"
     if os.access(path.parent, os.W_OK):  # it may be someone else's

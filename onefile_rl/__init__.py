@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onefile_rl.policy.trained import load_policy as load_policy
     from onefile_rl.training.compiling import compiler as compiler
     from onefile_rl.training.hooks import make_hooks as make_hooks
+    from onefile_rl.training.self_play import play_turns as play_turns
 else:
     MODULES = {
         "adapt_spaces": "formats.spaces",
@@ -26,6 +27,7 @@ else:
         "make_vector": "envs.vectors",
         "merge_finals": "envs.finals",
         "migrate": "formats.checkpoints",
+        "play_turns": "training.self_play",
     }
 
     def __getattr__(name: str) -> Any:

@@ -1,170 +1,218 @@
-"""Games of two players in turns (PettingZoo's AECEnv). A step is the learner's move and the replies to it."""
+"""Games in turns (PettingZoo's AECEnv), for any number of players. Each game is a row of the batch.
+
+The script plays one seat of a game, and the next seat in the next game. A step is its move, and all that follow until
+its next turn. `TurnGames.others` makes those moves.
+"""
 
 import itertools
-from collections import defaultdict
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box
-from gymnasium.vector.utils import batch_space, iterate
 
-from onefile_rl.envs.games import Game, Games, Result
-from onefile_rl.envs.info import batch_masks
-from onefile_rl.envs.masks import all_option_counts, join_masks
-from onefile_rl.errors import EnvError, UsageError
-from onefile_rl.protocols import Args
-from onefile_rl.trees import leaves, nest, option_counts
+from onefile_rl.envs.games import Game, Games, write_observations
+from onefile_rl.envs.info import as_number, batch_masks
+from onefile_rl.envs.shared_memory import Buffers, SharedArray
+from onefile_rl.envs.workers import WorkerPool
+from onefile_rl.errors import EnvError
+from onefile_rl.protocols import Data
+
+NOBODY = -1  # as a seat
+LONGEST_WAIT = 100_000  # moves between two turns of the script's seat
+
+Player = Callable[[np.ndarray], Any]  # from the rows in which it is to move, a batch of actions
 
 
-@dataclass
-class Position:
-    """How an episode stands."""
+class Table(NamedTuple):
+    """How the games stand, in shared arrays."""
 
-    learner: str
-    returns: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    moves: int = 0  # the learner's
-    is_over: bool = False
-    player: str = ""  # whose turn it is
-    obs: Any = None  # that player's
-    mask: Any = None
-    shown: Any = None  # the learner's latest observation, terminated, truncated and info
+    turn: Any  # [games]: the seat that is to move, or NOBODY once the game is over
+    returns: Any  # [games, seats]
+    moves: Any  # [games, seats]
+    successes: Any  # [games, seats]: NaN unless the game says
+    took_part: Any  # [games, seats]
 
 
 class TurnGame(Game):
-    def begin(self, learner: str, seed: int | None) -> Position:
-        self.position = Position(learner)
-        self.game.reset(seed=seed)
+    """`begin` and `move` write the observation of whoever is to move, and return that player's `info`."""
+
+    def __init__(
+        self, buffers: Buffers, table: Table, logged: tuple[str, ...], make_game: Callable[[], Any], index: int
+    ) -> None:
+        rows = slice(index, index + 1)
+        super().__init__(buffers, logged, make_game, rows)
+        self.turn = table.turn.view()[rows]
+        self.returns, self.moves, self.successes, self.took_part = (x.view()[index] for x in table[1:])
+        self.seat_of = {player: seat for seat, player in enumerate(self.agents)}
+
+    def begin(self, seed: int | None, learner: int, time_limit: float) -> Data:
+        self.env.reset(seed=seed)
+        self.learner = learner
+        self.time_limit = time_limit
+        self.has_left: dict[Any, bool] = {}  # those who have had their last turn, and whether a time limit ended them
+        self.last_info: Data = {}  # the learner's
+        self.returns[:] = 0
+        self.moves[:] = 0
+        self.successes[:] = math.nan
+        self.took_part[:] = [player in self.env.agents for player in self.agents]
         return self.advance()
 
-    def move(self, action: Any) -> Position:
-        if self.position.player == self.position.learner:
-            self.position.moves += 1
-        self.game.step(action)
+    def move(self) -> Data:
+        self.moves[self.turn[0]] += 1
+        self.env.step(self.actions()[0])
+        for player in self.has_left:  # `last` no longer speaks of them
+            self.pay(player, self.env.rewards.get(player, 0))
         return self.advance()
 
-    def advance(self) -> Position:
-        """Read the next turn. A player whose game has ended still has one, in which it is paid and passes."""
-        position = self.position
-        for player in self.game.agent_iter(2):
-            obs, reward, terminated, truncated, info = self.game.last()
-            position.returns[player] += float(reward)
-            position.player = player
-            position.obs = obs
-            position.mask = (obs if isinstance(obs, Mapping) and "action_mask" in obs else info).get("action_mask")
-            if player == position.learner:
-                position.shown = obs, terminated, truncated, self.kept(info)
-                position.is_over = terminated or truncated
-            if not (terminated or truncated):
-                return position
-            self.game.step(None)
-        if self.game.agents or not position.is_over:
-            raise EnvError("a game must end by giving each player a last turn, in which step(None) removes that player")
-        return position
+    def advance(self) -> Data:
+        """To the next move. A player whose game has ended still has a turn, in which it is paid and passes."""
+        game = self.env
+        for _ in range(len(self.agents) + 1):
+            terminations, truncations = game.terminations, game.truncations
+            if all(terminations.get(x, True) or truncations.get(x) for x in game.agents):
+                return self.end(is_cut=False)
+            player = game.agent_selection
+            if not (terminations.get(player, True) or truncations.get(player)):
+                return self.show(player)
+            if player not in self.has_left:
+                self.leave(player, game._cumulative_rewards.get(player, 0))
+            game.step(None)
+        raise EnvError(f"{player} has finished, but step(None) neither removes it nor passes the turn on")
 
+    def show(self, player: Any) -> Data:
+        seat = self.seat_of[player]
+        is_learner_out = self.learner == NOBODY or self.agents[self.learner] in self.has_left
+        if self.moves[seat] >= self.time_limit and (seat == self.learner or is_learner_out):
+            return self.end(is_cut=True)
+        obs, reward, _, _, info = self.env.last()
+        self.has_left.pop(player, None)
+        self.pay(player, reward)
+        self.turn[0] = seat
+        self.took_part[seat] = True
+        write_observations(self.obs, slice(None), [obs])
+        return self.kept(info)
 
-@dataclass
-class Match:
-    """One episode of one game, from the learner's seat."""
+    def pay(self, player: Any, reward: Any) -> None:
+        self.returns[self.seat_of[player]] += reward if isinstance(reward, int | float) else as_number(reward)
 
-    position: Position
-    opponent: Callable[[list["Match"]], Any]  # gives a batch of actions
-    opponent_state: Any = None  # what the opponent keeps from move to move
-    paid: float = 0.0  # of the learner's return
+    def leave(self, player: Any, reward: Any, is_cut: bool = False) -> None:
+        game, seat = self.env, self.seat_of[player]
+        self.pay(player, reward)
+        was_cut = bool(is_cut or game.truncations.get(player)) and not game.terminations.get(player)
+        self.has_left[player] = was_cut
+        info = game.infos.get(player, {})
+        self.successes[seat] = as_number(info.get("is_success", info.get("success")))
+        if seat == self.learner:
+            self.last_info = self.kept(info)
+            self.final_obs = game.observe(player) if was_cut else None  # to bootstrap from
 
-    def result(self, time_limit: int | None) -> Result:
-        position = self.position
-        obs, terminated, truncated, info = position.shown
-        if not position.moves:  # what came before its first move is paid with that
-            return obs, 0.0, False, False, info
-        own = position.returns[position.learner]
-        reward = own - self.paid
-        self.paid = own
-        position.is_over = position.is_over or position.moves == time_limit
-        if position.is_over:
-            info = dict(info, is_success=own > sum(position.returns.values()) - own)
-        return obs, reward, terminated, position.is_over and not terminated, info
+    def end(self, is_cut: bool) -> Data:
+        """Without the last turns, which not every game gives."""
+        owed, last_rewards = self.env._cumulative_rewards, self.env.rewards
+        for player in self.agents:
+            if player not in self.has_left:
+                self.leave(player, owed.get(player, last_rewards.get(player, 0)), is_cut and player in owed)
+        self.turn[0] = NOBODY
+        self.truncated[0] = is_cut if self.learner == NOBODY else self.has_left[self.agents[self.learner]]
+        if self.learner != NOBODY and self.truncated[0]:
+            write_observations(self.obs, slice(None), [self.final_obs])
+        return self.last_info
 
 
 class TurnGames(Games):
-    """The opponents play random legal moves, until training puts others in `opponents`."""
+    others: Player | None = None  # until a run has an agent, `reset` only seeds the games
+    extra_rewards: Callable[[Data], Any] | None = None  # the script adds these to a rollout's, for learning
 
-    def __init__(self, args: Args, example: Any) -> None:
-        if len(example.possible_agents) != 2:
-            problem = f"self-play needs two players in turns, and {args.env_id} has {len(example.possible_agents)}"
-            raise UsageError(f"{problem}: use its parallel_env, if it has one")
-        super().__init__(args, example)
-        self.make_one = TurnGame
-        self.counts = all_option_counts(self.single_action_space)
-        self.opponents: list[Callable] = [self.random_moves]  # the games take them in turn
-        self.matches: dict[int, Match] = {}  # by game
-        self.seats: dict[int, int] = {}  # the learner's, by game
+    def start(self, make_game: Callable[[], Any], seeds: list[int]) -> None:
+        shape = len(seeds), len(self.agents)
+        table = Table(SharedArray(shape[:1], int), *(SharedArray(shape, dtype) for dtype in (float, int, float, bool)))
+        self.table = Table(*(x.view() for x in table))
+        self.rows = np.arange(len(seeds))
+        self.learner = self.rows % len(self.agents)  # its seat in each game
+        self.paid = np.zeros(len(seeds))  # of the learner's return
+        self.infos: dict[int, Data] = {}
+        holder = partial(TurnGame, self.make_buffers(len(seeds)), table, self.args.log_info)
+        self.pool = WorkerPool(self.args, seeds, make_game, holder)
 
-    def begin(self, seeds: Sequence[Any]) -> list[Result]:
-        if seeds[0] is not None:
-            (self.np_random,) = np.random.default_rng(seeds).spawn(1)  # apart from the games' own generators
-        self.start_matches(dict(enumerate(seeds)))
-        return self.finish_step()
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        self.begin(self.rows, seed or itertools.repeat(None))
+        if self.others:
+            self.play_until_learner_s_turn(self.others)
+        return self.obs, self.batch_info(self.infos)
 
-    def play(self, actions: list[Any]) -> list[Result]:
-        over = [index for index, match in self.matches.items() if match.position.is_over]
-        self.move({index: action for index, action in enumerate(actions) if index not in over})
-        self.start_matches(dict.fromkeys(over))
-        return self.finish_step()
+    def step(self, actions: Any) -> Any:
+        assert self.others, "the self-play hook seats the other players"
+        was_over = self.table.turn == NOBODY
+        self.write_actions(self.rows, actions)
+        self.move(self.rows[~was_over])
+        self.begin(self.rows[was_over], itertools.repeat(None))
+        self.play_until_learner_s_turn(self.others)
 
-    def start_matches(self, seeds: Mapping[int, int | None]) -> None:
-        """In the games whose indices are given, with the learner in its other seat."""
-        for index in seeds:
-            self.seats[index] = 1 - self.seats.get(index, index % 2)
-        arguments = {index: (self.agents[self.seats[index]], seed) for index, seed in seeds.items()}
-        for index, position in self.pool.call("begin", arguments).items():
-            self.matches[index] = Match(position, self.opponents[index % len(self.opponents)])
+        returns = self.table.returns[self.rows, self.learner] * ~was_over  # pay before its first move comes with that
+        reward, self.paid = returns - self.paid, returns
+        is_over = self.table.turn == NOBODY
+        truncated = is_over & self.outcome[2]
+        return self.obs, reward, is_over & ~truncated, truncated, self.batch_info(self.infos)
 
-    def move(self, actions: Mapping[int, Any]) -> None:
-        for index, position in self.pool.call("move", {index: (x,) for index, x in actions.items()}).items():
-            self.matches[index].position = position
+    def begin(self, rows: np.ndarray, seeds: Any) -> None:
+        """New games, with the learner in its next seat."""
+        self.learner[rows] = (self.learner[rows] + 1) % len(self.agents)
+        self.paid[rows] = 0
+        limit = self.time_limit or math.inf
+        arguments = {
+            row: (seed, int(self.learner[row]), limit) for row, seed in zip(rows.tolist(), seeds, strict=False)
+        }
+        self.infos |= self.pool.call("begin", arguments)
 
-    def finish_step(self) -> list[Result]:
-        """Let the opponents move, until each game is over or it is the learner's turn."""
-        while True:
-            waiting = defaultdict(list)
-            for index in self.matches:
-                while self.matches[index].position.is_over and not self.matches[index].position.moves:
-                    self.start_matches({index: None})  # the learner had no say in that one
-                match = self.matches[index]
-                if not match.position.is_over and match.position.player != match.position.learner:
-                    waiting[match.opponent].append(index)
-            if not waiting:
-                return [match.result(self.time_limit) for match in self.matches.values()]
-            replies: dict[int, Any] = {}
-            for opponent, indices in waiting.items():
-                actions = opponent([self.matches[index] for index in indices])
-                replies.update(zip(indices, iterate(self.action_space, actions), strict=True))
-            self.move(replies)
+    def move(self, rows: np.ndarray) -> None:
+        self.infos |= self.pool.call("move", dict.fromkeys(rows.tolist(), ()))
 
-    def legal(self, matches: list[Match]) -> np.ndarray:
-        """The options [N, options] of the players whose turn it is. Without a mask, all are legal."""
-        size = sum(self.counts)
-        masks = batch_masks([np.ones(size) if x.position.mask is None else x.position.mask for x in matches])
-        is_joined = masks.shape == (len(matches), size)
-        return masks > 0 if is_joined else join_masks(masks, self.single_action_space, len(matches))
-
-    def random_choices(self, legal: np.ndarray) -> list[np.ndarray]:
-        """For each discrete choice, the indices [N] of legal options."""
-        scores = (1 + self.np_random.random(legal.shape)) * legal
-        bounds = itertools.pairwise([0, *itertools.accumulate(self.counts)])
-        return [scores[:, first:end].argmax(-1) for first, end in bounds]
-
-    def random_moves(self, matches: list[Match]) -> Any:
-        choices = iter(self.random_choices(self.legal(matches)))
-        parts = []
-        for space in leaves(self.single_action_space).values():
-            if isinstance(space, Box):
-                batch = batch_space(space, len(matches))
-                batch.seed(int(self.np_random.integers(2**31)))
-                parts.append(batch.sample())
+    def play_until_learner_s_turn(self, others: Player) -> None:
+        turn = self.table.turn
+        for _ in range(LONGEST_WAIT):
+            had_no_say = self.rows[(turn == NOBODY) & (self.table.moves[self.rows, self.learner] == 0)]
+            waiting = self.rows[(turn != NOBODY) & (turn != self.learner)]
+            if len(had_no_say):
+                self.begin(had_no_say, itertools.repeat(None))
+            elif len(waiting):
+                self.write_actions(waiting, others(waiting))
+                self.move(waiting)
             else:
-                indices = np.column_stack([next(choices) for _ in option_counts(space)]).reshape(-1, *space.shape)
-                parts.append((indices + getattr(space, "start", 0)).astype(space.dtype))
-        return nest(self.single_action_space, iter(parts))
+                return
+        raise EnvError(f"a player has had no turn in {LONGEST_WAIT:,} moves: give max_episode_steps in --env-kwargs")
+
+    def play_out(self, lineups: Sequence[Sequence[Player]], most_moves: int, after_move: Callable[[], Any]) -> Data:
+        """A whole game for each lineup, which has a player for each seat. Returns arrays [games, seats]."""
+        rounds = []
+        for first in range(0, len(lineups), self.num_envs):
+            some = lineups[first : first + self.num_envs]
+            limit = min(self.time_limit or math.inf, most_moves)
+            self.infos |= self.pool.call("begin", dict.fromkeys(range(len(some)), (None, NOBODY, limit)))
+            turn = self.table.turn[: len(some)]
+            while len(rows := np.flatnonzero(turn != NOBODY)):
+                to_move = [some[row][turn[row]] for row in rows.tolist()]
+                for player in dict.fromkeys(to_move):
+                    own = rows[[each is player for each in to_move]]
+                    self.write_actions(own, player(own))
+                self.move(rows)
+                after_move()
+            is_capped = self.outcome[2] & (most_moves < (self.time_limit or math.inf))
+            columns = *self.table[1:], is_capped[:, None].repeat(len(self.agents), 1)
+            rounds.append([x[: len(some)].copy() for x in columns])
+        joined = map(np.concatenate, zip(*rounds, strict=True))
+        return dict(zip([*Table._fields[1:], "capped"], joined, strict=True))
+
+    def masks(self, rows: np.ndarray) -> Any:
+        """Of the players who are to move in these games. None if the game has no masks."""
+        if isinstance(self.obs, Mapping) and "action_mask" in self.obs:
+            return select_rows(self.obs["action_mask"], rows)
+        masks = [self.infos[row].get("action_mask") for row in rows.tolist()]
+        return None if masks[0] is None else batch_masks(masks)
+
+
+def select_rows(batch: Any, rows: np.ndarray) -> Any:
+    if isinstance(batch, dict):
+        return {key: select_rows(part, rows) for key, part in batch.items()}
+    return tuple(select_rows(part, rows) for part in batch) if isinstance(batch, tuple) else batch[rows]

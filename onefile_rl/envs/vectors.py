@@ -22,7 +22,7 @@ def make_vector(args: Args, seeds: list[int], family: str, maker: Callable[..., 
     """A seeded vector environment. By `family`, `maker` gives a single environment, a simulator or a game."""
     if family == "simulator":
         vector = make_simulator(args, seeds, maker)
-    elif family == "game":
+    elif family in ("game", "turns"):
         vector = make_games(args, seeds, maker)
     elif args.stagger:
         vector = StaggeredVectorEnv(args, seeds, maker)

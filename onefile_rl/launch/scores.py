@@ -53,7 +53,10 @@ class ScoredJob(Job):
     def read_score(self) -> None:
         try:
             result = read_json(self.result)
-            score = fmean(result["returns"]) if self.uses_eval else self.recent_return(read_episodes(self.folder))
+            if self.uses_eval:
+                score = result.get("rating", fmean(result["returns"]))
+            else:
+                score = self.recent_return(read_episodes(self.folder))
         except UsageError as error:
             self.failure = str(error)
             return

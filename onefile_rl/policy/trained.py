@@ -2,6 +2,7 @@
 
 import math
 import random
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
@@ -58,7 +59,8 @@ class TrainedPolicy:
         self.memory: Data = {}
         seed = args.seed if args.eval_seed is None else args.eval_seed
         _, noise_seed = np.random.SeedSequence(seed, spawn_key=tuple(b"evaluation")).generate_state(2) >> 1
-        self.noise = torch.Generator().manual_seed(int(noise_seed)).get_state()  # as in the run's own evaluation
+        self.noise: Tensor
+        self.seed(int(noise_seed))
 
     @torch.no_grad()
     def __call__(self, obs: Any, greedy: bool = True, action_mask: Any = None, batched: bool = False) -> Any:
@@ -96,6 +98,11 @@ class TrainedPolicy:
             statistics = self.agent.reward_scaler.statistics
             values = values * torch.max(statistics.std, statistics.peak / 10)
         return values.numpy() if batched else values.item()
+
+    def seed(self, seed: int | None = None) -> None:
+        """Set the noise of sampled actions, which starts as in the run's evaluation. None picks it at random."""
+        generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
+        self.noise = generator.get_state()
 
     def reset(self, rows: Any = None) -> None:
         """Clear the memory: of all, or of some rows of a batch, given as indices or as booleans."""

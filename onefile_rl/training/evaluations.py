@@ -36,6 +36,11 @@ def play_anew(run: Run, agent: Agent, args: Args) -> Data:
         return run.play(agent, vector, args)
 
 
+def merit(result: Data) -> float:
+    """Among rivals, the mean return of all seats is the same however well they play."""
+    return result.get("rating", fmean(result["returns"]))
+
+
 def has_same_test(checkpoint: Data, args: Args) -> bool:
     return all(checkpoint["args"].get(name) == getattr(args, name) for name in TEST_FLAGS)
 
@@ -78,23 +83,23 @@ class EvaluationCurve(Hook):
         self.best_folder = run.folder / "best"
         if run.stored and not has_same_test(run.stored, run.args):
             run.progress.pop("evaluation", None)
-        self.best_return = self.read_best_return()
+        self.best_merit = self.read_best_merit()
         latest = run.progress.get("evaluation", {})
         if latest.get("global_step") == run.global_step:  # a kill may have come before best/ was written
             self.keep_if_best(latest)
 
-    def read_best_return(self) -> float:
+    def read_best_merit(self) -> float:
         run = self.run
         path = self.best_folder / "checkpoint.pt"
         if not path.exists():
             return -math.inf
         with trying(f"cannot read {path}", "restore it, or remove that folder"):
             best = migrate(torch.load(path, map_location="cpu", weights_only=True))
-        if has_same_test(best, run.args):
-            return fmean(best["progress"]["evaluation"]["returns"])
+        if has_same_test(best, run.args) and (run.family != "turns" or "settings" in best["progress"]["evaluation"]):
+            return merit(best["progress"]["evaluation"])
         agent = copy.deepcopy(run.agent)  # the test has changed, so the best agent takes the new one
         agent.load_state_dict(best["agent"])
-        return fmean(play_anew(run, agent, run.args)["returns"])
+        return merit(play_anew(run, agent, run.args))
 
     def after_iteration(self, rollout: Data) -> dict[str, float]:
         interval = self.run.args.eval_interval
@@ -103,9 +108,7 @@ class EvaluationCurve(Hook):
             return {}
         result = self.record()
         metrics = {"eval/episodic_return": fmean(result["returns"]), "eval/episodic_length": fmean(result["lengths"])}
-        if "success_rate" in result:
-            metrics["eval/success_rate"] = result["success_rate"]
-        return metrics
+        return metrics | {f"eval/{name}": result[name] for name in ("success_rate", "rating") if name in result}
 
     def after_run(self) -> None:
         self.record()
@@ -133,9 +136,9 @@ class EvaluationCurve(Hook):
             write_table(self.run.folder / f"evals-until-{rows[-1][0]}.csv", rows, earlier)
 
     def keep_if_best(self, result: Data) -> None:
-        if fmean(result["returns"]) <= self.best_return:
+        if merit(result) <= self.best_merit:
             return
-        self.best_return = fmean(result["returns"])
+        self.best_merit = merit(result)
         script = self.run.progress["script"]
         self.best_folder.mkdir(exist_ok=True)
         write_atomically(self.best_folder / script, (self.run.folder / script).read_bytes())

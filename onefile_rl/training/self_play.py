@@ -1,123 +1,143 @@
-"""Gives a game of two players its opponents: a bounded pool of the learner's earlier selves, saved with the run."""
+"""Self-play: the agent as it is now sits in every seat. Earlier copies are kept only to rate it against."""
 
 import copy
+import math
 from dataclasses import replace
-from functools import reduce
-from operator import getitem, itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from onefile_rl.envs.turns import Match, TurnGames
-from onefile_rl.protocols import Data, Hook, Run
-from onefile_rl.trees import key_of, observed_parts
+from onefile_rl.envs.turns import TurnGames
+from onefile_rl.errors import EnvError
+from onefile_rl.protocols import Agent, Args, Data, Hook, Run
+from onefile_rl.training.magnet import Magnet
+from onefile_rl.training.players import AgentPlayer
 
-POOL_SIZE = 10
-SNAPSHOT_STEPS = 10_000  # between the learner's copies
-GAMES_AGAINST_RANDOM = 32  # played at each of those, for the chart
+RATINGS = 20  # in a run
+LEAST_STEPS = 20_000  # between two of them
+COPIES = 6
+GAMES = 64  # against each copy
+MOVES = 2000  # against each copy, after which long games get no further round
 
 
 class SelfPlay(Hook):
-    """Half of the games meet the newest copy. The rest meet one drawn at each iteration, so as to act in a batch."""
+    writes_files = True  # in the checkpoint, so one rank is enough
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.games: TurnGames = run.vector.unwrapped
-        self.snapshots: list[Data] = run.progress.setdefault("opponents", [])  # each with its "step" and "weights"
-        self.pool = [Opponent(run, snapshot["weights"]) for snapshot in self.snapshots]
-        if not self.pool:
-            self.add_learner()
-        self.choose_opponents()
+        games = run.vector.unwrapped
+        games.others = AgentPlayer(run.agent, games, run.args)
+        games.extra_rewards = Magnet(run) if run.args.magnet else None
+        self.copies: list[Data] = run.progress.setdefault("opponents", [])  # each with "step", "weights" and "rating"
+        if not self.copies:
+            self.add_copy(0.0)
 
     def after_iteration(self, rollout: Data) -> dict[str, float]:
-        metrics = {}
-        if rollout["ended"].any():
-            metrics["charts/win_rate_against_pool"] = rollout["success"][rollout["ended"]].mean().item()
-        if self.run.global_step - self.snapshots[-1]["step"] >= SNAPSHOT_STEPS:
-            self.add_learner()
-            metrics["charts/win_rate_against_random"] = self.rate_against_random()
-        self.choose_opponents()
-        return metrics
+        run = self.run
+        if run.global_step - self.copies[-1]["step"] < max(LEAST_STEPS, run.args.total_timesteps / RATINGS):
+            return {}
+        args = replace(run.args, eval_episodes=GAMES, eval_seed=run.global_step, eval_env_kwargs={}, eval_greedy=False)
+        with run.open_for_evaluation(args) as vector:
+            rating = run.play(run.agent, vector, replace(args, eval_episodes=1)).get("rating")
+        self.add_copy(rating or 0.0)
+        return {} if rating is None else {"charts/rating": rating}
 
-    def add_learner(self) -> None:
+    def add_copy(self, rating: float) -> None:
         weights = {key: x.to("cpu", copy=True) for key, x in self.run.agent.state_dict().items()}
-        self.snapshots.append({"step": self.run.global_step, "weights": weights})
-        self.pool.append(Opponent(self.run, weights))
-        if len(self.pool) > POOL_SIZE:  # drop the one whose neighbours are closest, so that all ages stay
-            steps = np.array([snapshot["step"] for snapshot in self.snapshots])
-            index = 1 + int((steps[2:] - steps[:-2]).argmin())
-            del self.snapshots[index], self.pool[index]
-
-    def choose_opponents(self) -> None:
-        drawn = self.pool[self.games.np_random.integers(len(self.pool))]
-        self.games.opponents = [drawn, self.pool[-1]]
-
-    def rate_against_random(self) -> float:
-        args = replace(self.run.args, eval_episodes=GAMES_AGAINST_RANDOM, eval_seed=self.run.global_step)
-        with self.run.open_for_evaluation(args) as vector:
-            return self.run.play(self.run.agent, vector, args).get("success_rate", 0.0)
+        self.copies.append({"step": self.run.global_step, "weights": weights, "rating": rating})
+        while len(self.copies) > COPIES:  # drop the one whose neighbours are closest, so that all ages stay
+            steps = np.array([each["step"] for each in self.copies])
+            del self.copies[1 + int((steps[2:] - steps[:-2]).argmin())]
 
 
-class OpponentState(NamedTuple):
-    """What an opponent keeps of one match."""
+def play_turns(run: Run, agent: Agent, vector: Any, args: Args) -> Data:
+    """An evaluation: whole games with the agent in every seat and, if the players are rivals, its rating."""
+    games: TurnGames = vector.unwrapped
+    film = getattr(vector, "add_frame", None)
 
-    random_share: float  # of its moves. Without those, the learner would meet only the positions that it likes itself
-    step: Data  # `start`, `last_action` and the recurrent `state`, each with one row
+    def after_move() -> None:
+        run.check_signals()
+        if film:
+            film()
+
+    def play(lineups: list) -> Data:
+        results = games.play_out(lineups, args.eval_max_steps, after_move)
+        if not np.isfinite(results["returns"]).all():
+            raise EnvError("a reward was not one finite number in evaluation")
+        return results
+
+    player = AgentPlayer(agent, games, args, args.eval_greedy)
+    results = play([[player] * len(games.agents)] * args.eval_episodes)
+    took_part = results.pop("took_part")
+    returns, lengths, successes, is_capped = (x[took_part] for x in results.values())
+    result: Data = dict(returns=returns.tolist(), lengths=lengths.tolist(), capped=int(is_capped.sum()))
+    if not np.isnan(successes).all():  # a game that was stopped at the cap has failed
+        result["success_rate"] = np.nan_to_num(successes[~np.isnan(successes) | is_capped]).mean().item()
+    is_trial = args.eval_max_steps < run.args.eval_max_steps
+    if not (film or is_trial) and (rating := Rater(run, agent, games, play).rate_against_copies()) is not None:
+        result["rating"] = rating
+    return result
 
 
-class Opponent:
-    """A frozen copy of the agent."""
+class Rater:
+    """Elo ratings, in which the run's first weights have 0."""
 
-    def __init__(self, run: Run, weights: Data) -> None:
-        self.games: TurnGames = run.vector.unwrapped
-        self.obeys_masks = run.args.mask_actions and bool(self.games.counts)
-        self.parts = observed_parts(self.games.single_observation_space)
-        self.agent: Any = copy.deepcopy(run.agent)
-        self.agent.load_state_dict(weights)
-        self.agent.eval().zero_grad()
-        zero = self.agent.actions.zero
-        self.device = zero.device
-        start = torch.ones(1, dtype=torch.bool, device=self.device)
-        self.first_step = {"start": start, "last_action": zero[None], "state": self.agent.initial_state(1)}
-        self.has_memory = bool(self.first_step["state"] or run.args.action_momentum)
+    def __init__(self, run: Run, agent: Agent, games: TurnGames, play: Any) -> None:
+        self.seats = len(games.agents)
+        self.round = self.seats * math.ceil(min(games.num_envs, GAMES) / self.seats)
+        self.play = play
+        self.player = AgentPlayer(agent, games, run.args)
+        self.progress = run.progress
+        self.copies = run.progress.get("opponents", [])
+        self.rivals = []
+        for each in self.copies:
+            rival = copy.deepcopy(agent)
+            rival.load_state_dict(each["weights"])
+            self.rivals.append(AgentPlayer(rival, games, run.args))
 
-    @torch.inference_mode()
-    def __call__(self, matches: list[Match]) -> Any:
-        generator = self.games.np_random
-        for match in matches:
-            match.opponent_state = match.opponent_state or OpponentState(generator.random(), self.first_step)
-        legal = self.games.legal(matches)
-        step = self.observe(matches, legal)
-        policy, _, state = self.agent(step)
-        action = policy.sample()
-        is_random = generator.random(len(matches)) < [match.opponent_state.random_share for match in matches]
-        action = self.random_actions(legal).to(action).where(self.tensor(is_random[:, None]), action)
-        if self.has_memory:
-            kept = {"start": torch.zeros_like(step["start"]), "last_action": action, "state": state}
-            for row, match in enumerate(matches):
-                own = tree_map(itemgetter(slice(row, row + 1)), kept)
-                match.opponent_state = match.opponent_state._replace(step=own)
-        return self.agent.actions(action, lambda x: x.cpu().numpy())
+    def rate_against_copies(self) -> float | None:
+        """None unless one player's gain is the others' loss."""
+        if not self.copies or not self.are_rivals():
+            return None
+        for count, each in enumerate(self.copies):
+            if "rating" not in each:  # an earlier release stored it
+                each["rating"] = self.rate(self.rivals[count], count) if count else 0.0
+        return self.rate(self.player, len(self.copies))
 
-    def observe(self, matches: list[Match], legal: np.ndarray) -> Data:
-        if self.has_memory:
-            step = tree_map(lambda *rows: torch.cat(rows), *(match.opponent_state.step for match in matches))
-        else:  # the same, but faster
-            step = tree_map(lambda x: torch.cat([x] * len(matches)), self.first_step)
-        obs = self.games.stack([match.position.obs for match in matches])
-        step["obs"] = {key_of(path): self.tensor(reduce(getitem, path, obs)) for path in self.parts}
-        if self.obeys_masks:
-            step["legal"] = self.agent.actions.legal(legal, len(matches))
-        return step
+    def are_rivals(self) -> bool:
+        """Whether a game's total varies far less than if the seats' returns were independent. It is decided once."""
+        if "are_rivals" not in self.progress:
+            returns = self.match(self.player, self.rivals[0], most_moves=math.inf)
+            if not returns.var(0).any():  # there is nothing to judge by yet
+                return False
+            self.progress["are_rivals"] = bool(returns.sum(1).var() < 0.1 * returns.var(0).sum())
+        return self.progress["are_rivals"]
 
-    def random_actions(self, legal: np.ndarray) -> Tensor:
-        """As the agent gives them: the index of each choice, and then each Box entry from -1 to 1."""
-        choices = self.games.random_choices(legal)
-        amounts = self.games.np_random.uniform(-1, 1, (len(self.agent.actions.zero) - len(choices), len(legal)))
-        return self.tensor(np.column_stack([*choices, *amounts]))
+    def match(self, player: AgentPlayer, rival: AgentPlayer, most_moves: float = MOVES) -> np.ndarray:
+        """The returns [games, seats]. In game i, the player has seat i % seats, and the rival all the others."""
+        lineups = [
+            [player if seat == i % self.seats else rival for seat in range(self.seats)] for i in range(self.round)
+        ]
+        rounds: list[Data] = []
+        while len(rounds) * self.round < GAMES and sum(each["moves"].sum() for each in rounds) < most_moves:
+            rounds.append(self.play(lineups))
+        return np.concatenate([each["returns"] for each in rounds])
 
-    def tensor(self, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(x).to(self.device)
+    def rate(self, player: AgentPlayer, count: int) -> float:
+        """Against that many of the copies. The largest lead over a table's mean counts as a win, and others in part."""
+        leads, ratings = [], []
+        for each, rival in zip(self.copies[:count], self.rivals, strict=False):
+            returns = self.match(player, rival)
+            games = np.arange(len(returns))
+            leads += (returns[games, games % self.seats] - returns.mean(1)).tolist()
+            ratings += [each["rating"]] * len(returns)
+        return performance_rating(np.array(leads), np.array(ratings))
+
+
+def performance_rating(leads: np.ndarray, ratings: np.ndarray) -> float:
+    """The rating whose expected score is the one that was made. One more draw keeps it finite."""
+    scores = 0.5 + 0.5 * np.append(leads, 0) / (np.abs(leads).max() or 1)
+    ratings = np.append(ratings, ratings[-1])
+    candidates = np.arange(ratings.min() - 1200, ratings.max() + 1200)
+    expected = 1 / (1 + 10 ** ((ratings - candidates[:, None]) / 400))
+    return float(candidates[np.abs(expected.sum(1) - scores.sum()).argmin()])

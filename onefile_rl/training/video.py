@@ -102,5 +102,8 @@ class Filmed(VectorWrapper):
             stacks, *_ = self.twin.step(actions)
             self.writer.append_data(stacks[0, 0])
         else:
-            self.writer.append_data(np.asarray(self.env.render())[0])
+            self.add_frame()
         return result
+
+    def add_frame(self) -> None:
+        self.writer.append_data(np.asarray(self.env.render())[0])

@@ -142,6 +142,9 @@ class Setup:
         self.run = getattr(self.module, "RankRun", self.module.Run)(script.args(*flags), None, CLEANUP)
         self.args = self.run.args
         self.agent = self.module.Agent(*self.run.spaces, self.args).to(self.run.device)
+        self.run.agent = self.agent
+        if self.run.family == "turns":
+            self.run.make_hooks()  # which seat the other players
         with torch.inference_mode():
             self.envs = self.module.Envs(self.run.vector, self.agent.actions, self.args)
         if hasattr(self.module, "Stragglers"):
