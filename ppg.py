@@ -124,6 +124,7 @@ class Args:
     arch: Literal["dual", "detach"] = "dual"  # a second network for the value, or a detached head on the first
     init: Literal["orthogonal", "ppg"] = "orthogonal"  # the first weights: as in PPO, or as in OpenAI's PPG
     hidden_size: Count | None = None  # layer width; None: 64 in MLPs; 128, 512 and 256 after the three CNNs
+    small_channels: Count = 16  # of the `small` CNN's one layer
     mlp_layers: tuple[Count, ...] = ()  # the widths of the actor's and the critic's layers; none: two of --hidden-size
     activation: Literal["tanh", "relu", "elu"] = "tanh"  # in those layers
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
@@ -214,7 +215,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "turns": dict(  # a low lambda spares a move the luck of all later ones
         total_timesteps=1_000_000, num_envs=64, num_steps=32, learning_rate=2.5e-3, gamma=0.95, gae_lambda=0.3,
-        num_aux_rollouts=16, ent_coef=0.05, magnet=0.7, hidden_size=128, activation="relu", layer_norm=True,
+        num_aux_rollouts=16, ent_coef=0.05, magnet=0.8,
+        small_channels=64, hidden_size=128, activation="relu", layer_norm=True,
     ),
 }  # fmt: skip
 
@@ -764,7 +766,7 @@ class ImageEncoder(nn.Module):
         self.normalizer = Normalizer(channels, space.dtype, args.damp_rare) if is_standardized else None
 
         kind = args.encoder if args.encoder != "auto" else "nature" if side >= 36 else "small"
-        self.convs = nn.Sequential(*conv_layers(kind, channels, side))
+        self.convs = nn.Sequential(*conv_layers(kind, channels, side, args))
         self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.size = self.convs(torch.zeros(1, channels, height, width)).numel()
         self.dense = nn.Sequential()
@@ -785,10 +787,10 @@ class ImageEncoder(nn.Module):
         return self.dense(x.flatten(1)).unflatten(0, images.shape[: -self.ndim])
 
 
-def conv_layers(kind: str, channels: int, side: int) -> list[nn.Module]:
+def conv_layers(kind: str, channels: int, side: int, args: Args) -> list[nn.Module]:
     layers: list[nn.Module] = []
     if kind == "small":
-        layers += [init(nn.Conv2d(channels, 16, min(3, side))), nn.ReLU(inplace=True)]
+        layers += [init(nn.Conv2d(channels, args.small_channels, min(3, side))), nn.ReLU(inplace=True)]
     elif kind == "nature" and side >= 36:
         for inputs, outputs, kernel, stride in (channels, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1):
             layers += [init(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)]
@@ -1759,7 +1761,7 @@ EnvId = Annotated[Any, read_with(str, "ID")]
 Json = Annotated[dict[str, Any], read_with(parse_json, "JSON")]
 
 LIMITS = dict(  # far above real use, so that a slip of the finger gets a message and does not fill the memory
-    hidden_size=8192, mlp_layers=8192, lstm_size=8192, entries=1024, nesting=100,
+    hidden_size=8192, mlp_layers=8192, lstm_size=8192, small_channels=8192, entries=1024, nesting=100,
     num_envs=262_144, separate_envs=16_384, num_workers=1024, num_threads=1024, eval_episodes=100_000,
 )  # fmt: skip
 
@@ -1877,7 +1879,7 @@ def preset_flags(args: Args, source: Data) -> Data:
         preset = "continuous" if has_box else "discrete"
     flags = PRESETS[preset] | {"preset": preset}
     network = "encoder hidden_size mlp_layers activation layer_norm lstm_size linear_std action_momentum damp_rare"
-    network += " agent_index"
+    network += " small_channels agent_index"
     if source:
         flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
@@ -2228,7 +2230,6 @@ class Run:
         ask = ask_each(self.vector, "update_running_mean")  # only Gymnasium's normalising wrappers have that
         if not self.stored and (find_method(self.vector, "update_running_mean") or (ask and ask().any())):
             raise UsageError("remove NormalizeObservation and NormalizeReward: the agent scales both, and saves how")
-        self.catch_signals()
         self.hooks = self.make_hooks()
         with refusing(EnvError, f"cannot start {self.args.env_id}", "correct it"), torch.inference_mode():
             envs = Envs(self.vector, self.agent.actions, self.args)
@@ -2241,6 +2242,7 @@ class Run:
             raise UsageError(f"--mask-actions needs discrete actions and a mask, and {self.args.env_id} gave none")
         self.args = replace(self.args, mask_actions=envs.has_mask)  # so that a loaded policy knows
         self.episodes = Episodes(envs.num_envs, skips_first=bool(stagger))
+        self.catch_signals()
         self.open_folder()
         self.is_finished = self.global_step >= self.args.total_timesteps
         self.began_at = self.saved_at = time.perf_counter()

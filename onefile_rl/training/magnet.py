@@ -1,7 +1,7 @@
 """--magnet: pulls the policy towards a slowly moving copy of itself (Perolat et al., 2021; Sokota et al., 2023).
 
-Self-play otherwise circles round an equilibrium. The copy starts out random, so at first the pull acts as an entropy
-bonus. As the copy follows, that fades where one move is best, and the pull only damps the circling.
+Self-play otherwise circles round an equilibrium. The copy starts out random, so the pull acts as an entropy bonus.
+As the copy follows, that fades where one move is best, and the pull only damps the circling.
 """
 
 import copy
@@ -13,35 +13,44 @@ from torch.utils._pytree import tree_map
 
 from onefile_rl.protocols import Data, Run
 
-LAG = 0.25  # of the copy, as a share of the run
+LAG = 0.2  # of the copy, as a share of the run
+AMONG_PARTNERS = 0.5  # of the pull. They circle little, and all of it would keep them from agreeing on a convention
 
 
 class Magnet:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.copy: Any = copy.deepcopy(run.agent).eval()
-        self.step = run.global_step
-        if "magnet" in run.progress:
-            self.copy.load_state_dict(run.progress["magnet"])
+        self.saved: Data = run.progress.setdefault("magnet", {"step": 0, "reward_spread": 0.0})
+        if "weights" in self.saved:
+            self.copy.load_state_dict(self.saved["weights"])
 
     @torch.no_grad()
     def __call__(self, rollout: Data) -> Any:
-        """A reward [T, N] for each move. Its mean is minus the KL from the copy, in units of the usual reward."""
+        """A reward [T, N] for each move. Its mean is minus the KL from the copy, in units of the rewards' spread."""
+        run, saved = self.run, self.saved
         self.follow()
+        # The largest so far, as a game that ends in draws still has its stakes.
+        saved["reward_spread"] = max(saved["reward_spread"], reward_spread(rollout))
+
         steps = {key: rollout[key] for key in rollout.keys() & {"obs", "start", "last_action", "legal", "state"}}
         policy, _, _ = self.copy(tree_map(lambda x: x[: len(rollout["action"])], steps))
         log_ratio = (rollout["log_prob"] - policy.log_prob(rollout["action"])).clamp(-10, 10)
-        # The largest so far, as a game that ends in draws still has its stakes.
-        usual_reward = max(self.run.progress.get("usual_reward", 0), rollout["reward"].square().mean().sqrt().item())
-        self.run.progress["usual_reward"] = usual_reward
-        return -self.run.args.magnet * usual_reward * log_ratio * rollout["valid"]
+        pull = run.args.magnet * (1 if run.progress.get("are_rivals") else AMONG_PARTNERS)
+        return -pull * saved["reward_spread"] * log_ratio * rollout["valid"]
 
     def follow(self) -> None:
+        """A running average of the weights, with the agent's present statistics."""
         run = self.run
-        share = -math.expm1(-(run.global_step - self.step) / (LAG * run.args.total_timesteps))
-        self.step = run.global_step
-        own = self.copy.state_dict()
-        parameters = dict(self.copy.named_parameters())
+        share = -math.expm1(-(run.global_step - self.saved["step"]) / (LAG * run.args.total_timesteps))
+        own, parameters = self.copy.state_dict(), dict(self.copy.named_parameters())
         for key, x in run.agent.state_dict().items():
             own[key].copy_(own[key].lerp(x, share) if key in parameters else x)
-        run.progress["magnet"] = {key: x.cpu() for key, x in own.items()}
+        self.saved.update(step=run.global_step, weights={key: x.cpu() for key, x in own.items()})
+
+
+def reward_spread(rollout: Data) -> float:
+    """The standard deviation of a step's reward, without the part that any ending or any other step is paid."""
+    rewards, ended = rollout["reward"], rollout["ended"]
+    kinds = rewards[ended], rewards[rollout["valid"] & ~ended]
+    return torch.cat([x - x.mean() for x in kinds]).square().mean().nan_to_num().sqrt().item()

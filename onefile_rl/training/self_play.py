@@ -31,16 +31,21 @@ class SelfPlay(Hook):
         self.copies: list[Data] = run.progress.setdefault("opponents", [])  # each with "step", "weights" and "rating"
         if not self.copies:
             self.add_copy(0.0)
+            self.rate()  # which finds out whether the players are rivals
 
     def after_iteration(self, rollout: Data) -> dict[str, float]:
         run = self.run
         if run.global_step - self.copies[-1]["step"] < max(LEAST_STEPS, run.args.total_timesteps / RATINGS):
             return {}
-        args = replace(run.args, eval_episodes=GAMES, eval_seed=run.global_step, eval_env_kwargs={}, eval_greedy=False)
-        with run.open_for_evaluation(args) as vector:
-            rating = run.play(run.agent, vector, replace(args, eval_episodes=1)).get("rating")
+        rating = self.rate()
         self.add_copy(rating or 0.0)
         return {} if rating is None else {"charts/rating": rating}
+
+    def rate(self) -> float | None:
+        run = self.run
+        args = replace(run.args, eval_episodes=GAMES, eval_seed=run.global_step, eval_env_kwargs={}, eval_greedy=False)
+        with run.open_for_evaluation(args) as vector:
+            return run.play(run.agent, vector, replace(args, eval_episodes=1)).get("rating")
 
     def add_copy(self, rating: float) -> None:
         weights = {key: x.to("cpu", copy=True) for key, x in self.run.agent.state_dict().items()}

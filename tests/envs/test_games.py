@@ -128,7 +128,7 @@ def test_a_signal_in_self_play_saves_the_run_with_its_copies(script):
     assert run.step() > 200 and len(pool) > 2
     script.module.train(script.module.Args(run_dir="run", total_timesteps=run.step() + 1))
     torch.testing.assert_close(run.checkpoint()["progress"]["opponents"], pool, rtol=0, atol=0)
-    assert run.checkpoint()["progress"]["magnet"].keys() == run.checkpoint()["agent"].keys()
+    assert run.checkpoint()["progress"]["magnet"]["weights"].keys() == run.checkpoint()["agent"].keys()
 
 
 @pytest.mark.parametrize("kind", ["mixed", "scalar-box"])

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import probes
 import pytest
@@ -151,12 +152,12 @@ def charted_info(run):
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_info_of_single_environments_is_charted(script, kind, monkeypatch):
-    def step(env, action):
-        *result, info = real(env, action)
-        return *result, {"a": {"b": info, "c": 1}, "d": "text"}
+    class Nested(gym.Wrapper):
+        def step(self, action):
+            *result, info = self.env.step(action)
+            return *result, {"a": {"b": info, "c": 1}, "d": "text"}
 
-    real = probes.Costly.step
-    monkeypatch.setattr(probes.Costly, "step", step)
+    monkeypatch.setattr(script.module, "WRAPPERS", [Nested])
     run = Folder(trained(script, f"--env-id probes:Costly-v0 --vectorization {kind} --log-info a/b d"))
     assert charted_info(run) == {"info/a/b/cost": {4}}
 

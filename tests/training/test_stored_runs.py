@@ -111,14 +111,17 @@ def test_it_continues_whole(name, opened):
     step, rows, old = run.step(), (run.path / "episodes.csv").read_text(), run.checkpoint()
     scripts = {path: path.read_bytes() for path in run.path.glob("*.py")}
     moments = optimizer_states(script, run)
+    evaluations = "evaluations" in old["progress"] and (run.path / "evals.csv").read_text()
 
     flags = dict(eval_episodes=1, eval_max_steps=3, cuda=False, **trusted(run))
     script.train(script.Args(run_dir="run", total_timesteps=step, **flags))
     assert run.checkpoint()["format"] == 3 and run.step() == step
     check_answers(script, run)
     torch.testing.assert_close(optimizer_states(script, run), moments, rtol=0, atol=0)
-    for key in old["progress"].keys() & {"opponents", "simulator", "evaluations", "id"}:
+    for key in old["progress"].keys() & {"opponents", "simulator", "id"}:
         assert len(run.checkpoint()["progress"][key]) >= len(old["progress"][key])
+    if "evaluations" in old["progress"]:  # the test has changed, so they are set aside
+        assert (run.path / f"evals-until-{step}.csv").read_text() == evaluations
 
     script.train(script.Args(run_dir="run", total_timesteps=step + 1))
     assert run.step() > step and (run.path / "episodes.csv").read_text().startswith(rows)
