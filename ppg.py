@@ -247,8 +247,9 @@ def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[st
 
 def make_env(spec: EnvSpec, wrappers: list[Callable], args: Args) -> gym.Env:
     env = gym.make(spec, **{"disable_env_checker": True} | args.env_kwargs)
-    for inner_limit in [layer for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)][1:]:
-        inner_limit._max_episode_steps = sys.maxsize  # a function's own gym.make would overrule max_episode_steps
+    if args.env_kwargs.get("max_episode_steps"):  # a function's own gym.make would overrule it
+        for inner_limit in [layer for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)][1:]:
+            inner_limit._max_episode_steps = sys.maxsize
     for wrapper in wrappers:
         env = wrapper(env)
     return Checked(env, args)
@@ -1552,7 +1553,7 @@ def keep_buffer(run: Run) -> Iterator[list[Data]]:
     """
     path = run.folder / "buffer.pt"
     saved = {}
-    with suppress(OSError, RuntimeError):  # there is none, or the run was killed while it wrote this
+    with suppress(OSError, RuntimeError, EOFError):  # there is none, or the run was killed while it wrote this
         saved = torch.load(path, weights_only=True)
     buffer = saved.get(run.global_step, [])
     try:
@@ -2056,22 +2057,33 @@ def env_sources(env_id: Any) -> dict[str, str]:
     return dict(sorted(sources.items()))
 
 
-def describe_maker(x: Any, depth: int = 6) -> Any:
-    """What tells apart two partials, lambdas or classes of a notebook, and stays the same in another process."""
-    has_no_file = not hasattr(inspect.getmodule(x), "__file__")
-    if inspect.isfunction(x) and (has_no_file or "<" in x.__qualname__):
-        code = x.__code__
-        x = code.co_code, code.co_consts, code.co_names, x.__defaults__, *inspect.getclosurevars(x)[:2]
-    elif inspect.isclass(x) and has_no_file:
-        x = list(filter(inspect.isfunction, vars(x).values()))
+def describe_maker(x: Any, outer: tuple = ()) -> Any:
+    """What tells apart two partials, lambdas or classes of the main program, and is the same in another process."""
+    is_in_main = getattr(x, "__module__", None) == "__main__"
+    if any(x is each for each in outer):
+        return "itself"
+    outer += (x,)
+    if inspect.isfunction(x) and (is_in_main or "<" in x.__qualname__):
+        used = [value for scope in inspect.getclosurevars(x)[:2] for _, value in sorted(scope.items())]
+        # Of `options.size`, only that attribute counts.
+        used = [
+            [vars(y)[name] for name in x.__code__.co_names if name in getattr(y, "__dict__", ())] or y for y in used
+        ]
+        x = x.__code__, x.__defaults__, x.__kwdefaults__, used
+    elif inspect.isclass(x) and is_in_main:
+        x = x.__bases__, {name: y for name, y in vars(x).items() if callable(y) or not name.startswith("_")}
+    elif inspect.iscode(x):
+        x = x.co_code, x.co_consts, x.co_names
     elif isinstance(x, partial):
         x = x.func, x.args, x.keywords
+    elif inspect.ismethod(x):
+        x = x.__func__, x.__self__
     elif type(x).__repr__ is object.__repr__:
         x = type(x), getattr(x, "__dict__", None)
     if not isinstance(x, tuple | list | dict | set | frozenset):
         return re.sub(r" (at 0x|from ').*", "", repr(x))  # without addresses and paths
     parts = x.items() if isinstance(x, dict) else x if isinstance(x, tuple | list) else sorted(x, key=repr)
-    return [describe_maker(part, depth - 1) for part in parts if depth]
+    return [describe_maker(part, outer) for part in parts if len(outer) < 16]
 
 
 def digest(x: Any) -> str:
@@ -2138,9 +2150,13 @@ class Run:
         self.spaces = self.vector.single_observation_space, self.vector.single_action_space
         self.sources = env_sources(args.env_id)
         self.task = describe_task(*self.spaces)
-        self.task["environment's source"] = str({name: digest(text) for name, text in self.sources.items()})
-        if re.search("<|^__main__:", plain_flags(args)["env_id"]):  # its name does not say which it is
-            self.task["function" if "<" in plain_flags(args)["env_id"] else "definition"] = maker
+        versions = {name: digest(text) for name, text in self.sources.items()}
+        name = plain_flags(args)["env_id"]
+        if "<" in name or inspect.ismethod(args.env_id):  # its name does not say which it is
+            self.task["function"] = maker
+        if not isinstance(args.env_id, str) and ("__main__" in versions or name.startswith("__main__:")):
+            versions["__main__"] = maker  # the rest of that program only launches runs
+        self.task["environment's source"] = str(versions)
 
     def set_up_torch(self) -> None:
         warn.cache_clear()
@@ -2191,7 +2207,7 @@ class Run:
         is_continued = self.stored and not self.args.eval_only
         is_transfer = not self.stored  # by --init-from
         for name, before in self.source["task"].items():
-            if is_transfer and name in ("environment's source", "function", "definition"):
+            if is_transfer and name in ("environment's source", "function"):
                 continue
             if before != self.task.get(name):
                 change = f"the weights were trained with the {name} {before}, and now meet {self.task.get(name)}"
@@ -2404,7 +2420,8 @@ class Run:
             result = self.play(self.agent, self.vector, self.args)
             path = self.folder / "eval.json"
             with suppress(FileNotFoundError, ValueError):  # then there is no result to keep
-                if not is_own_test and json.loads(path.read_bytes())["global_step"] == self.global_step:
+                step = json.loads(path.read_bytes())["global_step"]  # a live run may have gone on
+                if step > self.global_step or (step == self.global_step and not is_own_test):
                     path = path.with_name(f"eval-{self.global_step}-{digest(result['settings'])}.json")
             report(result, path)
         if self.family != "simulator":

@@ -66,7 +66,9 @@ def main() -> None:
     parser.add_argument("--seat", type=int, default=0, help="yours; 0 is the first")
     args = parser.parse_args()
     sys.path.append("")  # the game's module may lie in the working directory
-    game = pkgutil.resolve_name(args.env_id)(**load_policy(args.run).args.env_kwargs)
+    kwargs = load_policy(args.run).args.env_kwargs
+    kwargs.pop("max_episode_steps", None)  # that was for the trainer
+    game = pkgutil.resolve_name(args.env_id)(**kwargs)
     if not 0 <= args.seat < len(game.possible_agents):
         parser.error(f"--seat must be from 0 to {len(game.possible_agents) - 1}")
     try:

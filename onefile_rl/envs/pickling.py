@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import marshal
 import pickle
 import sys
@@ -24,7 +25,7 @@ class Pickler(cloudpickle.Pickler):
     """cloudpickle copies what the main program defines. These are the things there that it would miss."""
 
     def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, EnvSpec) and isinstance(x.entry_point, str) and is_users(x.entry_point):
+        if isinstance(x, EnvSpec) and isinstance(x.entry_point, str) and is_users(x.entry_point.split(":")[0]):
             creator: Any = load_env_creator(x.entry_point)
             return replace(x, entry_point=creator).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(x, functools._lru_cache_wrapper) and x.__module__ == "__main__":
@@ -36,10 +37,22 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(x)
 
 
-def is_users(entry_point: str) -> bool:
-    """Whether its module is imported, and not installed."""
-    module = sys.modules.get(entry_point.partition(":")[0])
+def is_users(module_name: str) -> bool:
+    """Whether it is imported, and not installed."""
+    module = sys.modules.get(module_name)
     return module is not None and "-packages" not in (getattr(module, "__file__", None) or "")
+
+
+def users_constants() -> dict[tuple[str, str], Any]:
+    """The plain values with names in capitals, by module and name. The main program may have changed them."""
+    constants = {}
+    for module_name, module in list(sys.modules.items()):
+        if is_users(module_name) and module_name.partition(".")[0] not in sys.stdlib_module_names:
+            for name, x in list(getattr(module, "__dict__", {}).items()):
+                with suppress(TypeError, ValueError):
+                    if name.isupper() and name[0] != "_" and json.dumps(x):
+                        constants[module_name, name] = x
+    return constants
 
 
 def dumps(x: Any) -> bytes:
@@ -63,6 +76,7 @@ class PickledMaker:
         finally:
             if script:
                 cloudpickle.unregister_pickle_by_value(script)
+        self.constants = dumps(users_constants())
         self.specs = {}
         for env_id, spec in gym.registry.items():
             with suppress(Exception):  # it may have nothing to do with this run
@@ -71,6 +85,9 @@ class PickledMaker:
     def load(self) -> None:
         """Imports the environment's modules."""
         self.unpickled = pickle.loads(self.maker)
+        for (module_name, name), x in pickle.loads(self.constants).items():
+            if module_name in sys.modules:
+                setattr(sys.modules[module_name], name, x)
 
     def __call__(self) -> Any:
         try:

@@ -89,8 +89,9 @@ class SimultaneousGames(Games):
         reward, valid, ended = (rollout[key].cpu().numpy() for key in ("reward", "valid", "ended"))
         if not (reward[~valid].any() or self.usual_late_pay.any()):
             return 0 * rollout["reward"]
+        late = np.zeros_like(reward)  # what is paid after each step, while the agent is out
+        pay_from = np.zeros_like(reward)  # the same, with that step's own pay
         to_come = np.tile(self.usual_late_pay, self.num_games)
-        pay_from, late = np.zeros_like(reward), np.zeros_like(reward)
         is_waiting = np.ones((len(reward) + 1, self.num_envs), bool)  # for the end of its game
         for t in reversed(range(len(reward))):
             late[t] = self.args.gamma * to_come * ~ended[t]

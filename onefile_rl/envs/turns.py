@@ -51,7 +51,7 @@ class TurnGame(Game):
         self.env.reset(seed=seed)
         self.learner = learner
         self.time_limit = time_limit
-        self.has_left: dict[Any, bool] = {}  # those who have had their last turn, and whether a time limit ended them
+        self.leavers: dict[Any, bool] = {}  # those who have had their last turn, and whether each was truncated
         self.last_info: Data = {}  # the learner's
         self.returns[:] = 0
         self.moves[:] = 0
@@ -62,7 +62,7 @@ class TurnGame(Game):
     def move(self) -> Data:
         self.moves[self.turn[0]] += 1
         self.env.step(self.actions()[0])
-        for player in self.has_left:  # `last` no longer speaks of them
+        for player in self.leavers:  # `last` no longer speaks of them
             self.pay(player, self.env.rewards.get(player, 0))
         return self.advance()
 
@@ -76,23 +76,27 @@ class TurnGame(Game):
             player = game.agent_selection
             if not (terminations.get(player, True) or truncations.get(player)):
                 return self.show(player)
-            if player not in self.has_left:
+            if player not in self.leavers:
                 self.leave(player, game._cumulative_rewards.get(player, 0))
             game.step(None)
         raise EnvError(f"{player} has finished, but step(None) neither removes it nor passes the turn on")
 
     def show(self, player: Any) -> Data:
         seat = self.seat_of[player]
-        is_learner_out = self.learner == NOBODY or self.agents[self.learner] in self.has_left
-        if self.moves[seat] >= self.time_limit and (seat == self.learner or is_learner_out):
+        if self.moves[seat] >= self.time_limit and (seat == self.learner or not self.is_learner_playing()):
             return self.end(is_cut=True)
         obs, reward, _, _, info = self.env.last()
-        self.has_left.pop(player, None)
+        self.leavers.pop(player, None)
         self.pay(player, reward)
         self.turn[0] = seat
         self.took_part[seat] = True
         write_observations(self.obs, slice(None), [obs])
         return self.kept(info)
+
+    def is_learner_playing(self) -> bool:
+        """If so, a time limit waits for its turn, whose observation it bootstraps from."""
+        game, player = self.env, self.agents[self.learner]
+        return self.learner != NOBODY and player in game.agents and not game.terminations[player]
 
     def pay(self, player: Any, reward: Any) -> None:
         self.returns[self.seat_of[player]] += reward if isinstance(reward, int | float) else as_number(reward)
@@ -101,7 +105,7 @@ class TurnGame(Game):
         game, seat = self.env, self.seat_of[player]
         self.pay(player, reward)
         was_cut = bool(is_cut or game.truncations.get(player)) and not game.terminations.get(player)
-        self.has_left[player] = was_cut
+        self.leavers[player] = was_cut
         info = game.infos.get(player, {})
         self.successes[seat] = as_number(info.get("is_success", info.get("success")))
         if seat == self.learner:
@@ -109,13 +113,13 @@ class TurnGame(Game):
             self.final_obs = game.observe(player) if was_cut else None  # to bootstrap from
 
     def end(self, is_cut: bool) -> Data:
-        """Without the last turns, which not every game gives."""
+        """Pay everyone now, since not every game gives its finished players a last turn."""
         owed, last_rewards = self.env._cumulative_rewards, self.env.rewards
         for player in self.agents:
-            if player not in self.has_left:
+            if player not in self.leavers:
                 self.leave(player, owed.get(player, last_rewards.get(player, 0)), is_cut and player in owed)
         self.turn[0] = NOBODY
-        self.truncated[0] = is_cut if self.learner == NOBODY else self.has_left[self.agents[self.learner]]
+        self.truncated[0] = is_cut if self.learner == NOBODY else self.leavers[self.agents[self.learner]]
         if self.learner != NOBODY and self.truncated[0]:
             write_observations(self.obs, slice(None), [self.final_obs])
         return self.last_info
@@ -150,7 +154,7 @@ class TurnGames(Games):
         self.begin(self.rows[was_over], itertools.repeat(None))
         self.play_until_learner_s_turn(self.others)
 
-        returns = self.table.returns[self.rows, self.learner] * ~was_over  # pay before its first move comes with that
+        returns = self.table.returns[self.rows, self.learner] * ~was_over  # earlier pay is added to its first move's
         reward, self.paid = returns - self.paid, returns
         is_over = self.table.turn == NOBODY
         truncated = is_over & self.outcome[2]

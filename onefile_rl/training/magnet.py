@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+from onefile_rl.errors import UsageError
 from onefile_rl.protocols import Data, Run
 
 LAG = 0.2  # of the copy, as a share of the run
@@ -19,6 +20,8 @@ AMONG_PARTNERS = 0.5  # of the pull. They circle little, and all of it would kee
 
 class Magnet:
     def __init__(self, run: Run) -> None:
+        if run.args.clip_reward:
+            raise UsageError("--clip-reward would make the magnet's pull as large as a win: add --magnet 0")
         self.run = run
         self.copy: Any = copy.deepcopy(run.agent).eval()
         self.saved: Data = run.progress.setdefault("magnet", {"step": 0, "reward_spread": 0.0})
@@ -50,7 +53,7 @@ class Magnet:
 
 
 def reward_spread(rollout: Data) -> float:
-    """The standard deviation of a step's reward, without the part that any ending or any other step is paid."""
+    """The standard deviation of the rewards, with final steps and other steps each centred on their own mean."""
     rewards, ended = rollout["reward"], rollout["ended"]
     kinds = rewards[ended], rewards[rollout["valid"] & ~ended]
     return torch.cat([x - x.mean() for x in kinds]).square().mean().nan_to_num().sqrt().item()

@@ -18,10 +18,11 @@ LEAST_STEPS = 20_000  # between two of them
 COPIES = 6
 GAMES = 64  # against each copy
 MOVES = 2000  # against each copy, after which long games get no further round
+LONGEST_GAME = 1000  # moves of a player, in a game for a rating
 
 
 class SelfPlay(Hook):
-    writes_files = True  # in the checkpoint, so one rank is enough
+    writes_files = True  # the copies go into the checkpoint, so one rank is enough
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -44,8 +45,9 @@ class SelfPlay(Hook):
     def rate(self) -> float | None:
         run = self.run
         args = replace(run.args, eval_episodes=GAMES, eval_seed=run.global_step, eval_env_kwargs={}, eval_greedy=False)
-        with run.open_for_evaluation(args) as vector:
-            return run.play(run.agent, vector, replace(args, eval_episodes=1)).get("rating")
+        with run.open_for_evaluation(args) as vector:  # with enough games for the matches
+            brief = replace(args, eval_episodes=1, eval_max_steps=min(args.eval_max_steps, LONGEST_GAME))
+            return run.play(run.agent, vector, brief).get("rating")
 
     def add_copy(self, rating: float) -> None:
         weights = {key: x.to("cpu", copy=True) for key, x in self.run.agent.state_dict().items()}
@@ -65,20 +67,20 @@ def play_turns(run: Run, agent: Agent, vector: Any, args: Args) -> Data:
         if film:
             film()
 
-    def play(lineups: list) -> Data:
-        results = games.play_out(lineups, args.eval_max_steps, after_move)
+    def play(lineups: list, most_moves: int = min(run.args.eval_max_steps, LONGEST_GAME)) -> Data:
+        results = games.play_out(lineups, most_moves, after_move)
         if not np.isfinite(results["returns"]).all():
             raise EnvError("a reward was not one finite number in evaluation")
         return results
 
     player = AgentPlayer(agent, games, args, args.eval_greedy)
-    results = play([[player] * len(games.agents)] * args.eval_episodes)
+    results = play([[player] * len(games.agents)] * args.eval_episodes, args.eval_max_steps)
     took_part = results.pop("took_part")
     returns, lengths, successes, is_capped = (x[took_part] for x in results.values())
     result: Data = dict(returns=returns.tolist(), lengths=lengths.tolist(), capped=int(is_capped.sum()))
     if not np.isnan(successes).all():  # a game that was stopped at the cap has failed
         result["success_rate"] = np.nan_to_num(successes[~np.isnan(successes) | is_capped]).mean().item()
-    is_trial = args.eval_max_steps < run.args.eval_max_steps
+    is_trial = args.eval_max_steps == 1
     if not (film or is_trial) and (rating := Rater(run, agent, games, play).rate_against_copies()) is not None:
         result["rating"] = rating
     return result
@@ -112,13 +114,13 @@ class Rater:
     def are_rivals(self) -> bool:
         """Whether a game's total varies far less than if the seats' returns were independent. It is decided once."""
         if "are_rivals" not in self.progress:
-            returns = self.match(self.player, self.rivals[0], most_moves=math.inf)
+            returns = self.match(self.player, self.rivals[0], most_moves=10 * MOVES)
             if not returns.var(0).any():  # there is nothing to judge by yet
                 return False
             self.progress["are_rivals"] = bool(returns.sum(1).var() < 0.1 * returns.var(0).sum())
         return self.progress["are_rivals"]
 
-    def match(self, player: AgentPlayer, rival: AgentPlayer, most_moves: float = MOVES) -> np.ndarray:
+    def match(self, player: AgentPlayer, rival: AgentPlayer, most_moves: int = MOVES) -> np.ndarray:
         """The returns [games, seats]. In game i, the player has seat i % seats, and the rival all the others."""
         lineups = [
             [player if seat == i % self.seats else rival for seat in range(self.seats)] for i in range(self.round)

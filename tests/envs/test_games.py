@@ -153,7 +153,7 @@ def test_every_seat_gets_what_is_paid_while_it_waits_and_after_it_has_left(scrip
 
 def test_a_player_that_holds_up_the_game_gets_a_message(script, monkeypatch):
     monkeypatch.setattr(Farewell, "_was_dead_step", lambda game, action: None)
-    with pytest.raises(UsageError, match="step.None"):
+    with pytest.raises(EnvError, match="step.None"):
         trained(script, "--env-id small_games:Farewell")
 
 

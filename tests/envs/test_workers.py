@@ -135,6 +135,15 @@ def test_what_the_main_program_defines_and_opens_reaches_the_workers(command):
     assert all(set(Folder(name).episodes()[:, 1]) == {107} for name in "abc") and Path("starts").read_text() == "x"
 
 
+def test_a_constant_that_the_main_program_has_changed_reaches_the_workers(script, monkeypatch):
+    Path("levels.py").write_text(
+        "import probes\nPAY = 1\nclass Env(probes.Bandit):\n  outcome = lambda *_: (PAY, True)"
+    )
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr("levels.PAY", 3)
+    assert set(Folder(trained(script, "--env-id levels:Env --num-workers 2")).episodes()[:, 1]) == {3}
+
+
 def test_what_cannot_reach_a_worker_is_refused(script):
     lock = threading.Lock()
     with pytest.raises(UsageError, match="worker"):

@@ -1,6 +1,7 @@
 """A result belongs to a script, an environment, the flags and the settings of its evaluation. Only like ones pool."""
 
 import json
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -92,6 +93,9 @@ class Settings:
     def __init__(self, reward):
         self.reward = reward
 
+    def make(self):
+        return probes.Constant(self.reward)
+
 
 def from_settings(settings):
     return probes.Constant(settings.reward)
@@ -102,6 +106,9 @@ MAKERS = {
     "keyword": lambda x: partial(probes.Constant, reward=x),
     "closure": lambda x: lambda: probes.Constant(x),
     "constant": lambda x: [lambda: probes.Constant(0), lambda: probes.Constant(1)][x],
+    "method": lambda x: Settings(x).make,
+    "default": lambda x: lambda *, reward=x: probes.Constant(reward),
+    "nested": lambda x: partial(lambda table: probes.Constant(table["a"]["b"][0]), {"a": {"b": [x]}}),
     "object": lambda x: partial(from_settings, Settings(x)),
 }
 
@@ -126,3 +133,21 @@ def test_an_edit_of_a_notebook_s_class_is_seen(script, monkeypatch):
         return json.dumps(Folder(folder).json("config")["env_hashes"])
 
     assert hashes_after(1, "a") == hashes_after(1, "b") != hashes_after(2, "c")
+
+
+LAUNCHER = """
+import argparse, ppo, probes
+options = argparse.Namespace(cost={cost}, seed={seed})
+class Mine(probes.Bandit):
+    def outcome(self, action):
+        return -options.cost, True
+ppo.train(ppo.Args(env_id=Mine, seed=options.seed, run_dir="runs/{seed}", total_timesteps=1, eval_episodes=0))
+"""
+
+
+@pytest.mark.slow
+def test_in_the_main_program_only_the_environment_counts():
+    for seed, cost in enumerate([1, 1, 2]):
+        Path("launch.py").write_text(LAUNCHER.format(seed=seed, cost=cost))
+        subprocess.run([sys.executable, "launch.py"], check=True)
+    assert sorted(count for _, count in counts()) == [1, 2]
