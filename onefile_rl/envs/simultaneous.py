@@ -132,12 +132,13 @@ class SimultaneousGame(Game):
     def begin(self, seed: int | None = None) -> dict[int, Data] | None:
         obs, infos = self.env.reset(seed=seed)
         self.length = 0
+        self.playing = 0  # how many
         self.is_playing = np.zeros(len(self.agents), bool)
         self.successes: dict[int, Data] = {}  # of the agents that have left
         return self.write(obs, {}, {}, {}, infos)
 
     def step(self) -> dict[int, Data] | None:
-        if not self.is_playing.any():
+        if not self.playing:
             return self.begin()
         actions = self.actions()
         self.length += 1
@@ -146,6 +147,24 @@ class SimultaneousGame(Game):
     def write(
         self, obs: Mapping, rewards: Mapping, terminations: Mapping, truncations: Mapping, infos: Mapping
     ) -> dict[int, Data] | None:
+        self.reward[:] = self.column(rewards, float)
+        kept = {self.row_of[agent]: self.kept(info) for agent, info in infos.items() if info and agent in self.row_of}
+        has_ending = any(terminations.values()) or any(truncations.values()) or self.length == self.time_limit
+        if (
+            has_ending
+            or not self.playing == len(self.agents) == len(self.env.agents)
+            or obs.keys() != self.row_of.keys()
+        ):
+            self.write_changes(obs, terminations, truncations, kept)
+        else:  # the usual step, in which all play on
+            write_observations(self.obs, slice(None), [obs[agent] for agent in self.agents])
+            if self.state:
+                self.write_state(is_complete=True)
+        self.let_waiting_agents_pass(kept)
+        return kept or None
+
+    def write_changes(self, obs: Mapping, terminations: Mapping, truncations: Mapping, infos: dict[int, Data]) -> None:
+        """For a step in which some agents may join, leave or be out."""
         staying = set(self.env.agents)
         stays = np.array([agent in staying for agent in self.agents])
         observes = np.array([agent in obs for agent in self.agents])
@@ -156,11 +175,11 @@ class SimultaneousGame(Game):
             raise EnvError(f"{agent} is in `agents` but got no observation: give it one at each step, or use an AECEnv")
         truncated |= self.length == self.time_limit
         terminated |= ~observes | (truncated & ~self.is_playing)  # there is nothing to bootstrap from
-        self.reward[:] = self.column(rewards, float)
         self.terminated[:] = terminated
         self.truncated[:] = truncated & ~terminated
         was_playing, self.is_playing = self.is_playing, ~(terminated | truncated)
-        if not (self.length or self.is_playing.any()):
+        self.playing = int(self.is_playing.sum())
+        if not (self.length or self.playing):
             raise EnvError("no agent is in `agents` and has an observation after reset()")
 
         rows = np.flatnonzero(~terminated)  # a game need not have a usable view of what has ended
@@ -168,9 +187,7 @@ class SimultaneousGame(Game):
             write_observations(self.obs, rows, [obs[self.agents[row]] for row in rows.tolist()])
             if self.state:
                 self.write_state(is_complete=not (self.length and terminated.any()))
-        kept = {self.row_of[agent]: self.kept(info) for agent, info in infos.items() if info and agent in self.row_of}
-        self.let_waiting_agents_pass(kept)
-        return self.with_successes(kept, was_playing) or None
+        self.keep_successes(infos, was_playing)
 
     def write_state(self, is_complete: bool) -> None:
         try:
@@ -197,11 +214,10 @@ class SimultaneousGame(Game):
             if isinstance(mask := info.get("action_mask"), np.ndarray) and not mask.any():
                 info["action_mask"] = self.first_options
 
-    def with_successes(self, infos: dict[int, Data], was_playing: np.ndarray) -> dict[int, Data]:
+    def keep_successes(self, infos: dict[int, Data], was_playing: np.ndarray) -> None:
         """What an agent says of its success as it leaves is read when the game is over."""
         for row, info in infos.items():
             if was_playing[row] and not self.is_playing[row]:
                 self.successes[row] = {key: info[key] for key in info.keys() & {"is_success", "success"}}
-        if not self.is_playing.any():
+        if not self.playing:
             infos |= {row: success | infos.get(row, {}) for row, success in self.successes.items() if success}
-        return infos
