@@ -15,7 +15,8 @@ from onefile_rl.errors import UsageError
 from onefile_rl.protocols import Data, Run
 
 LAG = 0.2  # of the copy, as a share of the run
-AMONG_PARTNERS = 0.5  # of the pull. They circle little, and all of it would keep them from agreeing on a convention
+
+AMONG_PARTNERS = 0.4  # of the pull; all of it would keep them from agreeing on a convention
 
 
 class Magnet:
@@ -32,20 +33,24 @@ class Magnet:
     def __call__(self, rollout: Data) -> Any:
         """A reward [T, N] for each move. Its mean is minus the KL from the copy, in units of the rewards' spread."""
         run, saved = self.run, self.saved
-        self.follow()
         # The largest so far, as a game that ends in draws still has its stakes.
         saved["reward_spread"] = max(saved["reward_spread"], reward_spread(rollout))
 
+        if not run.progress.get("are_rivals"):  # they circle little, so a fading pull towards random play is enough
+            pull = AMONG_PARTNERS * run.args.magnet * (1 - run.global_step / run.args.total_timesteps)
+            return -pull * saved["reward_spread"] * rollout["log_prob"] * rollout["valid"]
+
+        self.follow()
         steps = {key: rollout[key] for key in rollout.keys() & {"obs", "start", "last_action", "legal", "state"}}
         policy, _, _ = self.copy(tree_map(lambda x: x[: len(rollout["action"])], steps))
         log_ratio = (rollout["log_prob"] - policy.log_prob(rollout["action"])).clamp(-10, 10)
-        pull = run.args.magnet * (1 if run.progress.get("are_rivals") else AMONG_PARTNERS)
-        return -pull * saved["reward_spread"] * log_ratio * rollout["valid"]
+        return -run.args.magnet * saved["reward_spread"] * log_ratio * rollout["valid"]
 
     def follow(self) -> None:
         """A running average of the weights, with the agent's present statistics."""
         run = self.run
-        share = -math.expm1(-(run.global_step - self.saved["step"]) / (LAG * run.args.total_timesteps))
+        lag = LAG * run.args.total_timesteps
+        share = -math.expm1(-(run.global_step - self.saved["step"]) / lag)
         own, parameters = self.copy.state_dict(), dict(self.copy.named_parameters())
         for key, x in run.agent.state_dict().items():
             own[key].copy_(own[key].lerp(x, share) if key in parameters else x)

@@ -177,12 +177,13 @@ def test_the_other_seats_remember_their_own_games_as_a_loaded_policy_does(script
         assert [policies[player](obs) for player, obs, _ in moves] == [action for *_, action in moves]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "best"),
     [("Gambit", [0]), ("Signal", [1]), ("Bargain", [0, 2, 3]), ("Circle", [3]), ("converted_circle", [3])],
 )
 def test_the_defaults_find_the_best_play(script, game, best):
-    run = script.train(f"--env-id small_games:{game} --total-timesteps 4e4 --eval-episodes 30 --eval-greedy --no-cuda")
+    run = script.train(f"--env-id small_games:{game} --total-timesteps 1e5 --eval-episodes 30 --eval-greedy --no-cuda")
     result = run.json("eval")
     assert sorted(set(result["returns"])) == best and ("rating" in result) == (game == "Gambit")
 
