@@ -501,7 +501,7 @@ class Envs:
 
 
 ArraySpace = Box | Discrete | MultiDiscrete | MultiBinary
-ONE_NUMBER = "if a reward has several parts, add them up, as TransformReward(env, np.sum) does"
+ONE_NUMBER = "if it has several parts, add them up, as TransformReward(env, np.sum) does"
 
 
 def leaves(tree: Any, path: tuple = ()) -> dict[tuple, Any]:
