@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "numpy>=2", "tyro>=1", "tensorboard>=2.20",
-#                 "wandb>=0.32", "ale-py>=0.12.1", "tqdm>=4.66", "filelock>=3.24", "platformdirs>=4"]
+#                 "wandb>=0.32", "ale-py>=0.12.1", "tqdm>=4.66", "filelock>=3.24", "platformdirs>=4",
+#                 "psutil>=6"]
 # ///
 """Proximal Policy Optimization (Schulman et al., 2017) for any Gymnasium environment.
 
@@ -17,10 +18,12 @@ Start reading at `train`. All that follows it is bookkeeping. Shapes: T steps of
 from __future__ import annotations
 
 import ast
+import atexit
 import copy
 import ctypes
 import errno
 import faulthandler
+import gc
 import hashlib
 import hmac
 import importlib.metadata
@@ -54,6 +57,7 @@ import filelock
 import gymnasium as gym
 import numpy as np
 import platformdirs
+import psutil
 import torch
 import tyro
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
@@ -67,6 +71,8 @@ if HAS_PACKAGE := importlib.util.find_spec("onefile_rl"):  # only a flag or an u
     import onefile_rl
 
 Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictionary
+HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")  # there, torch's default library, MKL, is slow
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
 #
@@ -153,7 +159,8 @@ class Args:
     cuda: Free[bool] = True  # use a GPU if there is one
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     tf32: Free[bool] = True  # on a GPU, multiply matrices at a lower precision, which is faster
-    num_threads: Free[Count | None] = None  # None: 1 for small networks, else this process's share of the cores
+    bf16: Free[bool] = True  # on a CPU that has bfloat16, train a picture's CNN in it, unless an action is a Box
+    num_threads: Free[Count | None] = None  # None: 1 for small networks, else the free cores; a number is repeatable
 
     # -- Extras that need the package
     compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
@@ -510,6 +517,7 @@ def observed_parts(space: Space) -> dict[tuple, Any]:
     return parts
 
 
+@cache
 def key_of(path: tuple) -> str:
     return "/".join(map(str, ["obs", *path])).replace(".", ",")  # a module's name cannot hold a dot
 
@@ -518,6 +526,10 @@ def option_counts(space: Any) -> list[int]:
     """How many options each choice of a space has. A Box has no choices."""
     options = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
     return [] if isinstance(space, Box) else np.full(space.shape, options).ravel().tolist()
+
+
+def has_box(space: Space) -> bool:
+    return any(isinstance(part, Box) for part in leaves(space).values())
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -561,6 +573,8 @@ class Agent(nn.Module):
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args) -> None:
         super().__init__()
+        if has_box(action_space):  # with little noise on an action, rounding alone would move the ratio past its clip
+            args = replace(args, bf16=False)
         self.encoder = Encoder(observation_space, args)
         self.critic_encoder = Encoder(observation_space, args, privileged=True)
         self.actions = Actions(action_space)
@@ -578,17 +592,22 @@ class Agent(nn.Module):
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
     def values(self, features: Tensor, obs: Data) -> Data:
-        """The critic's outputs by name, from the features that `forward` gives. The rollout records each."""
+        """The critic's outputs by name. The rollout records each."""
         if self.critic_encoder.size:  # --critic-obs joins only here, so that it cannot reach the actor or the memory
             features = torch.cat([features, self.critic_encoder(obs)], -1)
         return {"value": self.value_layer(self.critic(features)).squeeze(-1)}
 
-    def forward(self, step: Data) -> tuple[Policy, Tensor, Data]:
-        """The policy and the features, of one step [N, ...] or of many [T, N, ...]; after one, the next state too."""
+    def features(self, step: Data) -> tuple[Tensor, Data]:
+        """What actor and critic read, of one step [N, ...] or of many [T, N, ...]; after one, the next state too."""
         features, state = self.encoder(step["obs"]), step["state"]
         if self.memory:
             last_action = self.actions.features(step["last_action"]) * ~step["start"].unsqueeze(-1)
             features, state = self.memory(torch.cat([features, last_action], -1), step["start"], state)
+        return features, state
+
+    def forward(self, step: Data) -> tuple[Policy, Tensor, Data]:
+        """The policy, the features and the next state."""
+        features, state = self.features(step)
         return self.head(self.policy_layer(self.actor(features)), step), features, state
 
     def initial_state(self, num_envs: int) -> Data:
@@ -606,12 +625,19 @@ def init(layer: Any, gain: float = 2**0.5) -> Any:
 
 
 def make_mlp(widths: list[int], args: Args) -> nn.Sequential:
-    Activation = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}[args.activation]
+    Activation = {"tanh": Tanh, "relu": nn.ReLU, "elu": nn.ELU}[args.activation]
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(init(nn.Linear(inputs, outputs)))
         layers.extend([nn.LayerNorm(outputs), Activation()] if args.layer_norm else [Activation()])
     return layers
+
+
+class Tanh(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        if IS_AMD and x.is_cpu and self.training and x.numel() >= 2**14:
+            return (x + x).sigmoid_().mul(2).sub_(1)  # the same, and up to five times faster
+        return x.tanh()
 
 
 class Encoder(nn.Module):
@@ -713,6 +739,7 @@ class ImageEncoder(nn.Module):
         side = min(height, width)
         # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
         self.is_picture = side >= 32 and space.dtype == np.uint8 and space.high.max().item() == 255
+        self.bf16 = args.bf16 and HAS_BF16 and self.is_picture and args.encoder != "mlp"  # it holds a byte exactly
         is_standardized = args.norm_obs and not self.is_picture
         self.normalizer = Normalizer(channels, space.dtype, args.damp_rare) if is_standardized else None
 
@@ -731,11 +758,14 @@ class ImageEncoder(nn.Module):
         return images.movedim(self.axes, [-self.ndim, 1 - self.ndim]).reshape(-1, *self.shape).contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
+        in_bf16 = self.bf16 and self.training and images.is_cpu
         x = self.arrange(images)
-        x = self.normalizer(x) if self.normalizer else x.float()
+        x = self.normalizer(x) if self.normalizer else x.to(torch.bfloat16 if in_bf16 else torch.float32)
         x = x.div_(255) if self.is_picture else x
-        x = self.convs(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # in memory, the channels stay last
-        return self.dense(x.flatten(1)).unflatten(0, images.shape[: -self.ndim])
+        with torch.autocast("cpu", torch.bfloat16) if in_bf16 else nullcontext():
+            x = self.convs(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # in memory, the channels stay last
+            x = self.dense(x.flatten(1))
+        return x.float().unflatten(0, images.shape[: -self.ndim])
 
 
 def conv_layers(kind: str, channels: int, side: int, args: Args) -> list[nn.Module]:
@@ -1039,15 +1069,15 @@ class CategoricalHead(nn.Module):
 
     def __init__(self, actions: Actions) -> None:
         super().__init__()
-        self.shape = actions.exists.shape
+        self.shape = tuple(actions.exists.shape)
         self.size = actions.exists.numel()
         self.exists = None if actions.exists.all() else nn.Buffer(actions.exists, persistent=False)
 
     def forward(self, outputs: Tensor, step: Data) -> Categorical:
-        logits = outputs.view(outputs.shape[:-1] + self.shape)
+        logits = torch.unflatten(outputs, -1, self.shape)
         legal = step.get("legal", self.exists)  # the step has it if the environment offers a mask
         if legal is not None:
-            logits = logits.masked_fill(~legal, -1e9)  # with -inf, the entropy's 0 * log 0 would be NaN
+            logits = logits.where(legal, -1e9)  # with -inf, the entropy's 0 * log 0 would be NaN
         return Categorical(logits.log_softmax(-1))
 
 
@@ -1057,8 +1087,13 @@ class Categorical(NamedTuple):
     log_probs: Tensor  # [..., K, options]
 
     def sample(self) -> Tensor:
-        noise = torch.empty_like(self.log_probs).exponential_().log_()
-        return (self.log_probs - noise).argmax(-1)  # the Gumbel-max way to draw from a softmax
+        uniform = torch.empty_like(self.log_probs).uniform_(1e-10, 1)
+        return (self.log_probs - uniform.log_().neg_().log_()).argmax(-1)  # the Gumbel-max way to draw from a softmax
+
+    @property
+    def probs(self) -> Tensor:
+        # `exp` is twenty times slower where it gives 0, as for illegal actions; `softmax` is slow for few options.
+        return self.log_probs.softmax(-1) if self.log_probs.shape[-1] > 16 else self.log_probs.exp()
 
     @property
     def mode(self) -> Tensor:
@@ -1068,7 +1103,7 @@ class Categorical(NamedTuple):
         return self.log_probs.gather(-1, action.unsqueeze(-1)).sum((-2, -1))
 
     def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+        return -(self.probs * self.log_probs).sum((-2, -1))
 
 
 class GaussianHead(nn.Module):
@@ -1111,7 +1146,7 @@ class Gaussian(NamedTuple):
         return -0.5 * math.log(2 * math.pi) * z.shape[-1] - self.log_std.addcmul(z, z, value=0.5).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (0.5 + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1).expand(self.mean.shape[:-1])
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).expand(self.mean.shape[:-1])
 
 
 class MixedHead(nn.Module):
@@ -1182,7 +1217,7 @@ def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data
             steps.append(step | choice | envs.step(choice["action"]))
             if envs.resets_at_once:
                 steps[-1]["final_state"] = state
-        _, last_features, _ = agent(envs.now | {"state": state})
+        last_features, _ = agent.features(envs.now | {"state": state})
     rollout = stack([*steps, envs.now | {"features": last_features}], envs.device)
     rollout["state"] = stack([first_state], envs.device)
     envs.check(rollout, f"after step {run.global_step:,}")
@@ -1196,7 +1231,7 @@ def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data
 def with_values(agent: Agent, rollout: Data, features: Any = None) -> Data:
     """The rollout with the values of the agent as it is now. Its features, if given, save a forward pass."""
     if features is None:
-        _, features, _ = agent(rollout)
+        features, _ = agent.features(rollout)
     values = agent.values(features, rollout["obs"])
     next_values = look_ahead(agent, rollout, values)
     return rollout | values | {f"next_{name}": x for name, x in next_values.items()}
@@ -1210,7 +1245,7 @@ def look_ahead(agent: Agent, rollout: Data, values: Data) -> Data:
     where = rollout["truncated"].nonzero(as_tuple=True)  # time limits, after which the environment reset at once
     final_step = dict(obs=rollout["final_obs"], state=rollout["final_state"], last_action=rollout["action"])
     final_step = tree_map(lambda x: x[where], final_step) | {"start": torch.zeros_like(where[0], dtype=torch.bool)}
-    _, features, _ = agent(final_step)
+    features, _ = agent.features(final_step)
     final_values = agent.values(features, final_step["obs"])
     return {name: x.index_put(where, final_values[name]) for name, x in next_values.items()}
 
@@ -1346,9 +1381,17 @@ def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if args.clip_apart:
         critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
-        nn.utils.clip_grad_norm_(critic, args.max_grad_norm or math.inf, foreach=True)
+        clip_norm(critic, args.max_grad_norm or math.inf)
         parameters = [p for p in parameters if p not in set(critic)]
-    return nn.utils.clip_grad_norm_(parameters, args.max_grad_norm or math.inf, foreach=True)
+    return clip_norm(parameters, args.max_grad_norm or math.inf)
+
+
+def clip_norm(parameters: list[Any], limit: float) -> Tensor:
+    """As torch's clip_grad_norm_, which takes a tenth of a small network's gradient step."""
+    grads = [p.grad for p in parameters if p.grad is not None] or [parameters[0].new_zeros(())]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+    torch._foreach_div_(grads, (norm / limit).clamp(min=1))
+    return norm
 
 
 def update(agent: Agent, optimizer: Any, rollout: Data, rewards: Tensor, args: Args, run: Run) -> tuple[Data, Data]:
@@ -1508,15 +1551,6 @@ def value_metrics(batch: Data) -> dict[str, float]:
     return metrics
 
 
-def count_cores() -> int:
-    """This process's share of them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container may have a quota
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
 def find_device(args: Args) -> torch.device:
     with refusing(Exception, "torch counts a GPU, but cannot use it", "check its driver, or use --no-cuda"):
         return torch.ones(1, device="cuda" if args.cuda and torch.cuda.device_count() else "cpu").device
@@ -1539,6 +1573,96 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
         yield
+
+
+# ---- Using the CPU well ----------------------------------------------------------------------------------------------
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def count_cores() -> int:
+    """This process's share of them."""
+    cores = len(allowed_cores())
+    with suppress(OSError, ValueError):  # a container may have a quota
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def time_of_others() -> float:
+    """The seconds that other processes have so far spent on the cores that this one may use."""
+    allowed = allowed_cores()
+    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+    return sum(times.user + times.system + getattr(times, "nice", 0) for times in cores) - time.process_time()
+
+
+class Threads:
+    """Keeps torch's threads to the free cores. They spin as they wait, so one too many makes a run ten times slower.
+
+    Each phase of an iteration has its own count, as the environments' workers take cores only in the rollout.
+    """
+
+    WINDOW = 0.25  # seconds of a phase from one choice of its count to the next
+
+    def __init__(self) -> None:
+        self.fixed: int | None = 1  # a count to keep, whatever else runs; None follows the free cores
+        self.most = min(torch.get_num_threads(), count_cores())  # OMP_NUM_THREADS lowers the first
+        self.phase, self.limit = "start", self.most
+        self.counts = {"start": self.most}
+        self.seconds: dict[str, float] = defaultdict(float)  # so far in each phase's window
+        self.taken: dict[str, float] = defaultdict(float)  # seconds of other processes in that window
+        self.read_at = self.may_rise_at = time.monotonic()
+        self.others = time_of_others()
+
+    def enter(self, phase: str, limit: int = sys.maxsize) -> None:
+        if not self.fixed:
+            self.measure()
+        self.phase, self.limit = phase, limit
+        count = min(limit, self.fixed or self.counts.setdefault(phase, self.counts["start"]))
+        if count != torch.get_num_threads():  # setting it empties torch's caches
+            torch.set_num_threads(count)
+
+    def adjust(self) -> None:
+        """Within a phase. Call it often."""
+        if not self.fixed and time.monotonic() - self.read_at >= self.WINDOW:
+            self.enter(self.phase, self.limit)
+
+    def measure(self) -> None:
+        """Add the time since the last reading to the phase's window. If that is full, choose its count anew."""
+        phase, now, others = self.phase, time.monotonic(), time_of_others()
+        self.seconds[phase] += now - self.read_at
+        self.taken[phase] += others - self.others
+        self.read_at, self.others = now, others
+        if self.seconds[phase] < self.WINDOW:
+            return
+        busy_cores = self.taken.pop(phase) / self.seconds.pop(phase)
+        free_cores = int(len(allowed_cores()) - busy_cores + 0.3)  # a little other work does no harm
+        count = min(max(free_cores, 1), self.most)
+        if count < self.counts[phase]:
+            self.counts[phase] = count
+            self.may_rise_at = now + 3  # or two runs would keep taking the same core
+        elif now >= self.may_rise_at:
+            self.counts[phase] = count
+
+
+@contextmanager
+def in_onednn() -> Iterator[None]:
+    """On AMD's CPUs it multiplies large matrices twice as fast. The only way to ask for it is to allow bfloat16."""
+    matmul = torch.backends.mkldnn.matmul
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = earlier
+
+
+@in_onednn()
+def onednn_keeps_float32() -> bool:
+    """It does on today's AMD CPUs. A continuous policy could not bear the rounding."""
+    x = torch.full((256, 256), 1 + 2**-20)
+    return torch.equal(x @ torch.eye(256), x)
 
 
 # ---- Reading the flags -----------------------------------------------------------------------------------------------
@@ -1586,7 +1710,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """The flags that were typed; `train` fills in the others. --help takes its text from the comments in `Args`."""
     words = sys.argv[1:] if argv is None else argv
     groups = []
-    for text in inspect.getsource(Args).split("\n    # -- "):  # a group for each heading
+    source = re.findall(r"(?ms)^class Args\b.*?(?=^\w)", importlib.util.decode_source(SOURCE))[0]
+    for text in source.split("\n    # -- "):  # a group for each heading
         flags = []
         for name, comment in re.findall(r"(?m)^    (?!given:)(\w+): .*?(?:  # (.*))?$", text):
             default = field(default_factory=partial(getattr, Args(), name))
@@ -1681,8 +1806,7 @@ def preset_flags(args: Args, source: Data) -> Data:
     with opening(args):
         preset: str = args.preset or env_family(args)
     if preset not in PRESETS and not args.preset:
-        has_box = any(isinstance(part, Box) for part in leaves(find_spaces(args)[1]).values())
-        preset = "continuous" if has_box else "discrete"
+        preset = "continuous" if has_box(find_spaces(args)[1]) else "discrete"
     flags = PRESETS[preset] | {"preset": preset}
     network = "encoder hidden_size mlp_layers activation layer_norm lstm_size linear_std action_momentum damp_rare"
     network += " small_channels agent_index"
@@ -1944,7 +2068,7 @@ class Run:
         self.compiled: Callable[[Callable], Callable] = lambda function: function
         if args.compile:
             require_package("--compile")
-            self.compiled = cleanup.enter_context(onefile_rl.compiler(replay_lstm))
+            self.compiled = onefile_rl.compiler(replay_lstm)
         self.set_up_torch()
 
         self.env_cleanup = cleanup.enter_context(ExitStack())
@@ -1967,8 +2091,8 @@ class Run:
         warn.cache_clear()
         self.device = find_device(self.args)
         self.cleanup.enter_context(seeded(make_seeds(self.args.seed, "agent", 1)[0] + self.global_step))
-        self.usual_threads = torch.get_num_threads()
-        self.cleanup.callback(torch.set_num_threads, self.usual_threads)
+        self.threads = Threads()
+        self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # orthogonal weights depend on the thread count
         if self.device.type == "cuda":
             self.set_until_done(torch.backends.cudnn, "deterministic", self.args.torch_deterministic)
@@ -1978,6 +2102,14 @@ class Run:
             # By default glibc returns a CNN's activations to the system after every step, only to fault them in again.
             mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
             mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+    def suit_network(self) -> None:
+        """Choose the threads and the matrix library. In a small network, calls cost more than their arithmetic."""
+        work = self.size * self.args.num_envs * self.args.num_steps
+        is_large = self.device.type == "cpu" and (self.size > 500_000 or work > 5e8)
+        self.threads.fixed = self.args.num_threads or (None if is_large else 1)
+        self.threads.enter("start")
+        self.learns_in_onednn = IS_AMD and self.device.type == "cpu" and work > 5e7 and onednn_keeps_float32()
 
     def set_until_done(self, settings: Any, name: str, value: Any) -> None:
         self.cleanup.callback(setattr, settings, name, getattr(settings, name))
@@ -2004,9 +2136,8 @@ class Run:
         """Load the agent and the other parts from --run-dir, or the agent alone from --init-from."""
         self.agent = agent
         self.parts = parts
-        size = self.size = sum(parameter.numel() for parameter in agent.parameters())
-        is_small = size <= 500_000 and size * self.args.num_envs * self.args.num_steps <= 5e8  # then calls cost most
-        torch.set_num_threads(self.args.num_threads or (1 if is_small else min(self.usual_threads, count_cores())))
+        self.size = sum(parameter.numel() for parameter in agent.parameters())
+        self.suit_network()
         if not self.source:
             return
         is_continued = self.stored and not self.args.eval_only
@@ -2065,6 +2196,8 @@ class Run:
         self.episodes = Episodes(envs.num_envs, skips_first=bool(stagger))
         self.catch_signals()
         self.open_folder()
+        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of torch's
+        self.cleanup.callback(gc.unfreeze)
         self.is_finished = self.global_step >= self.args.total_timesteps
         self.began_at = self.saved_at = time.perf_counter()
         return envs
@@ -2104,7 +2237,8 @@ class Run:
             write_atomically(folder / "environment" / f"{name}-{digest(text)}.py", text.encode())
         config = dict(args=plain_flags(self.args), free=[name for name in MARKS if "free" in MARKS[name]])
         config |= {key: progress[key] for key in ("given", "earlier_budgets", "script", "script_hashes", "env_hashes")}
-        versions = {each.name: each.version for each in importlib.metadata.distributions()}
+        packages = (each.metadata for each in importlib.metadata.distributions())
+        versions = {each["Name"]: each["Version"] for each in packages}
         write_atomically(folder / "config.json", config | dict(command=sys.orig_argv, versions=versions))
         (folder / "summary.json").unlink(missing_ok=True)
         self.logs = Logs(self)
@@ -2124,7 +2258,8 @@ class Run:
             self.cleanup.callback(faulthandler.cancel_dump_traceback_later)
 
     def check_signals(self) -> None:
-        """A safe place to save and exit, if a signal has come."""
+        """A safe place to change the threads, and to save and exit if a signal has come."""
+        self.threads.adjust()
         if self.signal:
             faulthandler.cancel_dump_traceback_later()
             self.save()
@@ -2134,9 +2269,13 @@ class Run:
 
     @contextmanager
     def timed(self, tag: str) -> Iterator[None]:
+        """A phase of an iteration. It gets the threads and the matrix library that suit it, and its time is charted."""
+        is_acting = tag == "time/rollout"  # in small batches, where a thread pays only with 16 rows of its own
+        self.threads.enter(tag, max(1, self.args.num_envs // 16) if is_acting else sys.maxsize)
         start = time.perf_counter()
-        yield
-        self.logs.add({tag: time.perf_counter() - start})
+        with in_onednn() if self.learns_in_onednn and not is_acting else nullcontext():
+            yield
+        self.logs.add({tag: time.perf_counter() - start, f"{tag}_threads": torch.get_num_threads()})
 
     def record(self, rollout: Data, metrics: Data) -> None:
         """End an iteration. A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
@@ -2274,16 +2413,19 @@ class Episodes:
     def add(self, rollout: Data) -> tuple[np.ndarray, Data]:
         """The number of valid steps in each row, and the episodes that ended, each with its `row`."""
         rewards, valid, ended = (rollout[key].cpu().numpy() for key in ("reward", "valid", "ended"))
-        returns = np.empty(ended.shape)
-        lengths = np.empty(ended.shape, int)
-        for t, goes_on in enumerate(~ended):
-            returns[t] = self.returns + rewards[t]
-            lengths[t] = self.lengths + valid[t]
-            self.returns = returns[t] * goes_on
-            self.lengths = lengths[t] * goes_on
-        kept = ended & (self.is_whole | (ended.cumsum(0) > 1))
+        num_envs = len(self.returns)
+        # Each episode is summed in a slot of its own. The first N slots are of those that began before this rollout.
+        ends = ended.cumsum(0)
+        slots = (ends - ended) * num_envs + np.arange(num_envs)
+        unfinished = ends[-1] * num_envs + np.arange(num_envs)
+        returns = np.bincount(slots.ravel(), rewards.ravel(), unfinished.max() + 1)
+        lengths = np.bincount(slots[valid], minlength=len(returns))
+        returns[:num_envs] += self.returns
+        lengths[:num_envs] += self.lengths
+        self.returns, self.lengths = returns[unfinished], lengths[unfinished]
+        kept = ended & (self.is_whole | (ends > 1))
         self.is_whole |= ended.any(0)
-        episodes = {"row": kept.nonzero()[0], "return": returns[kept], "length": lengths[kept]}
+        episodes = {"row": kept.nonzero()[0], "return": returns[slots[kept]], "length": lengths[slots[kept]]}
         return valid.sum(1), episodes | {"success": rollout["success"].cpu().numpy()[kept]}
 
 
@@ -2329,7 +2471,8 @@ class Logs:
         print(f"{plain_flags(run.args)['env_id']} on {type(run.vector.unwrapped).__name__}, preset {run.args.preset}")
         print(f"  observations  {run.spaces[0]!s:.200}")
         print(f"  actions       {run.spaces[1]!s:.200}{', masked' if run.args.mask_actions else ''}")
-        print(f"  network       {run.size:,} parameters, on {run.device}, with {torch.get_num_threads()} thread(s)")
+        threads = run.threads.fixed or f"up to {run.threads.most}"
+        print(f"  network       {run.size:,} parameters, on {run.device}, with {threads} thread(s)")
         print(f"  folder        {run.folder}, from step {step:,}", flush=True)
         self.printed_at = time.monotonic()
         bar = tqdm(total=run.args.total_timesteps, initial=step, unit_scale=True, leave=False, disable=None)
@@ -2495,6 +2638,8 @@ def try_flags(args: Args) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python's exit would search torch's objects for garbage several times over
+    atexit.register(gc.collect)  # this comes first
     args = parse_args([word for word in sys.argv[1:] if word != "--check-flags"])
     try:
         if "--check-flags" in sys.argv:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from targets import Watch
 from turns import Clock
 
 
@@ -47,6 +48,19 @@ def turns(script: Any, args: Any) -> dict[str, float]:
 
     script.Run.record = record
     return script.train(args)
+
+
+def solve(script: Any, args: Any) -> None:
+    watch, real = Watch(args.env_id), script.Logs.add_episodes
+
+    def add_episodes(logs: Any, steps: Any, episodes: Any) -> Any:
+        for episode_return in episodes["return"]:
+            watch.add(episode_return)
+        return real(logs, steps, episodes)
+
+    script.Logs.add_episodes = add_episodes
+    script.train(replace(args, eval_episodes=0))
+    watch.end(is_solved=False)
 
 
 def floor(script: Any, args: Any) -> None:
@@ -117,7 +131,7 @@ def auxiliary_memory(script: Any, args: Any) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    kinds = overhead, turns, floor, gymnasium_floor, shares, evaluation, auxiliary_memory
+    kinds = overhead, turns, solve, floor, gymnasium_floor, shares, evaluation, auxiliary_memory
     function = {each.__name__: each for each in kinds}[sys.argv[1]]
     sys.path.insert(0, str(Path(sys.argv[2]).parent))  # SCRIPT is a module's name or a file
     module = importlib.import_module(Path(sys.argv[2]).stem)

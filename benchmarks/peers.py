@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
+from targets import Watch
 from turns import Clock
 from workloads import ROBOTS, WORKLOADS, Workload
 
@@ -59,7 +61,10 @@ def make_model(work: Workload, seed: int, in_processes: bool = False) -> Any:
     if work.lstm_size:
         network = dict(lstm_hidden_size=work.lstm_size, shared_lstm=True, enable_critic_lstm=False)
         return RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=network, **settings)
-    return PPO("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **settings)
+    if work.is_atari:
+        return PPO("CnnPolicy", envs, **settings)
+    activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[work.activation]
+    return PPO("MlpPolicy", envs, policy_kwargs=dict(net_arch=[work.width] * 2, activation_fn=activation), **settings)
 
 
 class Ticker(BaseCallback):
@@ -75,28 +80,41 @@ class Ticker(BaseCallback):
         return True
 
 
-def solve_cartpole(seed: int) -> dict[str, float]:
-    """The RL Zoo's tuned CartPole settings, until 20 episodes in a row average 475."""
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env("CartPole-v1", 8, seed),
-        n_steps=32,
-        batch_size=256,
-        n_epochs=20,
-        gamma=0.98,
-        gae_lambda=0.8,
-        learning_rate=lambda remaining: 1e-3 * remaining,
-        clip_range=lambda remaining: 0.2 * remaining,
-        seed=seed,
-    )
+def falling(start: float) -> Callable[[float], float]:
+    return lambda remaining: start * remaining
 
-    def unsolved(*_: Any) -> bool:
-        recent = [episode["r"] for episode in list(model.ep_info_buffer or [])[-20:]]
-        return len(recent) < 20 or fmean(recent) < 475
 
-    start = time.perf_counter()
-    model.learn(100_000, callback=unsolved)
-    return {"seconds": float("inf") if unsolved() else time.perf_counter() - start}
+# The RL Zoo's settings: the number of environments, the budget, and PPO's arguments.
+ZOO: dict[str, tuple[int, int, dict[str, Any]]] = {
+    "CartPole-v1": (8, 100_000, dict(
+        n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8,
+        learning_rate=falling(1e-3), clip_range=falling(0.2),
+    )),
+    "LunarLander-v3": (16, 1_000_000, dict(
+        n_steps=1024, batch_size=64, n_epochs=4, gamma=0.999, gae_lambda=0.98, ent_coef=0.01,
+    )),
+    "HalfCheetah-v5": (1, 1_000_000, dict(
+        n_steps=512, batch_size=64, n_epochs=20, gamma=0.98, gae_lambda=0.92, learning_rate=2.0633e-5, clip_range=0.1,
+        ent_coef=0.000401762, vf_coef=0.58096, max_grad_norm=0.8,
+        policy_kwargs=dict(net_arch=[256, 256], activation_fn=torch.nn.ReLU, log_std_init=-2, ortho_init=False),
+    )),
+}  # fmt: skip
+
+
+def solve(env_id: str, seed: int) -> None:
+    watch = Watch(env_id)
+    num_envs, steps, settings = ZOO[env_id]
+    envs: Any = make_vec_env(env_id, num_envs, seed)
+    model = PPO("MlpPolicy", VecNormalize(envs, gamma=0.98) if "Cheetah" in env_id else envs, seed=seed, **settings)
+
+    def after_step(variables: dict[str, Any], _: Any) -> bool:
+        for info in variables["infos"]:
+            if "episode" in info:
+                watch.add(info["episode"]["r"])
+        return True
+
+    model.learn(steps, callback=after_step)
+    watch.end(is_solved=False)
 
 
 def score_taxi(seed: int, steps: int) -> dict[str, float]:
@@ -114,7 +132,7 @@ if __name__ == "__main__":
     name, threads, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(threads)
     if name == "solve":
-        print(json.dumps(solve_cartpole(seed)))
+        solve(sys.argv[4], seed)
     elif name == "masks":
         print(json.dumps(score_taxi(seed, int(sys.argv[4]))))
     else:

@@ -9,13 +9,13 @@ The contestants take turns, and each ratio is the median over the rounds, so tha
 
 import argparse
 import itertools
-import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, median, quantiles
@@ -26,7 +26,8 @@ from launch import CORES, ROOT, measure, print_header, print_machine, print_row,
 from turns import contest
 from workloads import WORKLOADS
 
-PEER, SBX, INSTRUMENTED = (ROOT / f"benchmarks/{name}.py" for name in ("peers", "sbx_peer", "instrumented"))
+PEER, SBX, RL_GAMES = (ROOT / f"benchmarks/{name}.py" for name in ("peers", "sbx_peer", "rl_games_peer"))
+INSTRUMENTED = ROOT / "benchmarks/instrumented.py"
 POINT_MASS = "--env-id examples.point_mass:PointMass-v0 --preset robot --critic-obs wind --log-info terms"
 Results = list[dict[str, Any]]
 
@@ -68,6 +69,26 @@ def peers(args: argparse.Namespace) -> None:
             compiled.memory if compiled else "",
             theirs.memory,
         )
+
+
+def sharing(args: argparse.Namespace) -> None:
+    """Default runs on Qbert, started together. The Python program has imported torch before the script."""
+    flags = dict(env_id="QbertNoFrameskip-v4", total_timesteps=10_000, eval_episodes=0)
+    words = [word for name, x in flags.items() for word in ("--" + name.replace("_", "-"), x)]
+    ways = {
+        "the command line": lambda _: train("ppo", words),
+        "Python": lambda _: measure(
+            "-c", f"import json, torch, ppo; print(json.dumps(ppo.train(ppo.Args(**{flags}))))"
+        ),
+    }
+    print_header("From", "One run, steps/s", "Two at once, in all", "Four at once, in all")
+    for way, run in ways.items():
+        totals = []
+        for count in 1, 2, 4:
+            with ThreadPoolExecutor(count) as pool:
+                results = list(pool.map(run, range(count)))
+            totals.append(sum(x["global_step"] for x in results) / max(x["seconds"] for x in results))
+        print_row(way, totals[0], *(f"{total:,.0f} ({total / totals[0]:.2f}x)" for total in totals[1:]))
 
 
 def shares(args: argparse.Namespace) -> None:
@@ -154,20 +175,19 @@ def sbx(args: argparse.Namespace) -> None:
         print_row(work.title, *cells, compiled, theirs.memory)
 
 
-def solve(args: argparse.Namespace) -> None:
-    def seconds_to_solve(episodes: Results) -> float:
-        windows = (episodes[end - 20 : end] for end in range(20, len(episodes) + 1))
-        return next((w[-1]["seconds"] for w in windows if fmean(e["return"] for e in w) >= 475), math.inf)
-
-    ours, theirs = [], []
-    threads = min({1, CORES}, key=lambda count: measure(PEER, "solve", count, 0)["seconds"])
-    for seed in range(1, 6):
-        ours.append(seconds_to_solve(train("ppo", ["--seed", seed, "--eval-episodes", 0])["episodes"]))
-        theirs.append(measure(PEER, "solve", threads, seed)["seconds"])
-    print_header("Seconds until CartPole averages 475", "Seeds 1 to 5", "Median", "Ratio")
-    for title, times in ("`ppo.py`, its preset", ours), (f"SB3, the RL Zoo's settings ({threads} thread)", theirs):
-        each = " / ".join(f"{x:.1f}" for x in times)
-        print_row(title, each, f"{median(times):.1f}", f"{median(theirs) / median(times):.1f}x")
+def rl_games(args: argparse.Namespace) -> None:
+    """It compiles its network by default. It gets the best of that or not, on one thread or on all."""
+    print_header("Work", "Steps/s", "rl_games (its best way)", "Ratio (quartiles)", "With `--compile`", "rl_games MiB")
+    for name in (name for name in args.rows if name in ("discrete", "continuous", "wide", "pong")):
+        work = WORKLOADS[name]
+        ways = itertools.product(sorted({1, CORES}), ["plain", "compiled"] if args.compile else ["plain"])
+        theirs: dict[str, Sequence[object]] = {f"{n} thread(s), {way}": [RL_GAMES, name, n, way] for n, way in ways}
+        results = contest(theirs | both_ways([work.script, *work.flags()], args), args.seconds)
+        way = max(theirs, key=lambda way: median(results[way].speeds))
+        ours, best = results["ours"], results[way]
+        cells = median(ours.speeds), f"{median(best.speeds):,.0f} ({way})", ratio(ours.speeds, best.speeds)
+        compiled = ratio(results["compiled"].speeds, best.speeds) if args.compile else ""
+        print_row(work.title, *cells, compiled, best.memory)
 
 
 def overhead(args: argparse.Namespace) -> None:
@@ -223,7 +243,7 @@ def simulator(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    functions = [peers, shares, wait, commit, evaluation, sbx, solve, overhead]
+    functions = [peers, sharing, shares, wait, commit, evaluation, sbx, rl_games, overhead]
     functions += [ranks, stragglers, scaling, simulator, gpu]
     tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

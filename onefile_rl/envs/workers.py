@@ -14,7 +14,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -50,15 +49,14 @@ class WorkerPool:
             own, *others = (share.tolist() for share in shares)
         if len(others) > MAX_PROCESSES:
             raise UsageError(f"--vectorization async takes at most {MAX_PROCESSES:,} environments: use --num-workers")
-        self.spare_cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - len(others)
-        self.may_warn = bool(own and others)
+        has_core_each = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(others)
         self.workers: list[Worker] = []
         with ExitStack() as cleanup:
             cleanup.callback(self.stop_workers)
             if others:
                 pickled = PickledMaker(maker, args)
                 for indices in others:
-                    self.workers.append(Worker(holder, indices, seeds[indices[0]], spins=self.spare_cores > 0))
+                    self.workers.append(Worker(holder, indices, seeds[indices[0]], spins=has_core_each))
             self.envs = open_envs(maker, holder, own, cleanup)
             for worker in self.workers:
                 worker.start(pickled)
@@ -85,8 +83,6 @@ class WorkerPool:
         return self.finish(None, self.workers)
 
     def finish(self, own_job: Job, called: list["Worker"]) -> dict[int, Any]:
-        if self.may_warn and sys.modules["torch"].get_num_threads() > max(1, self.spare_cores):
-            warn_of_idle_threads()
         results = do(own_job, self.envs)
         for worker in called:
             results |= worker.finish()
@@ -102,14 +98,6 @@ class WorkerPool:
     def close(self) -> None:
         atexit.unregister(self.close)
         self.cleanup.close()
-
-
-@cache
-def warn_of_idle_threads() -> None:
-    """After acting, OpenMP's threads wait awake on the workers' cores. How long is fixed once torch is imported."""
-    is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
-    if sys.platform == "linux" and not is_chosen and not sys.modules["torch"].cuda.is_initialized():
-        warn("torch's idle threads slow the workers down: start the command with GOMP_SPINCOUNT=10000")
 
 
 def open_envs(maker: Maker, holder: Holder, indices: list[int], cleanup: ExitStack) -> dict[int, Any]:

@@ -4,7 +4,7 @@ import math
 import random
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import fields
 from functools import reduce
 from operator import getitem
@@ -28,7 +28,7 @@ def load_policy(stored: Data, make_agent: Callable, make_args: Any, find_spaces:
     """The policy of a checkpoint, with an untrained agent: the script loads the weights into it."""
     known = {flag.name for flag in fields(make_args)}
     args = make_args(**{name: x for name, x in stored["args"].items() if name in known})
-    with generators_restored():
+    with generators_restored(), one_thread():
         if stored.get("is_adapted"):
             env_spaces = find_spaces(args)
             return TrainedPolicy(make_agent, args, env_spaces, Adapter(*env_spaces))
@@ -43,6 +43,17 @@ def generators_restored() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """On a busy machine, torch's threads wait for each other, and a small call takes hundreds of times longer."""
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
+
+
 class TrainedPolicy:
     """An agent on the CPU, with the memory of its episodes. `spaces` are those that the agent is built on."""
 
@@ -52,6 +63,7 @@ class TrainedPolicy:
         self.adapter = adapter
         self.spaces = adapter.spaces if adapter else env_spaces
         self.agent = make_agent(*self.spaces, args).eval()
+        self.size = sum(parameter.numel() for parameter in self.agent.parameters())
         self.all_parts = observed_parts(env_spaces[0])
         self.parts = {path: x for path, x in self.all_parts.items() if not (path and str(path[0]) in args.critic_obs)}
         has_box = any(isinstance(part, Box) for part in leaves(self.spaces[1]).values())
@@ -67,7 +79,7 @@ class TrainedPolicy:
         """The action for one observation, or with `batched`, for a vector environment's. Tensors give tensors."""
         step = self.read_step(obs, self.parts, batched)
         step |= self.read_mask(obs, action_mask, len(step["start"]), batched)
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), self.threads_for(step):
             torch.set_rng_state(self.noise)
             action, self.memory = self.decide(step, greedy)
             self.noise = torch.get_rng_state()
@@ -86,14 +98,17 @@ class TrainedPolicy:
     def distribution(self, obs: Any, action_mask: Any = None, batched: bool = False) -> Any:
         """The script's `Policy` for this observation, with a batch axis in front. The memory stays as it is."""
         step = self.read_step(obs, self.parts, batched)
-        return self.agent(step | self.read_mask(obs, action_mask, len(step["start"]), batched))[0]
+        step |= self.read_mask(obs, action_mask, len(step["start"]), batched)
+        with self.threads_for(step):
+            return self.agent(step)[0]
 
     @torch.no_grad()
     def value(self, obs: Any, batched: bool = False) -> Any:
         """The critic's estimate of the discounted return, unscaled. The memory stays as it is."""
         step = self.read_step(obs, self.all_parts, batched)
-        _, features, _ = self.agent(step)
-        values = self.agent.values(features, step["obs"])["value"]
+        with self.threads_for(step):
+            _, features, _ = self.agent(step)
+            values = self.agent.values(features, step["obs"])["value"]
         if self.args.norm_reward:
             statistics = self.agent.reward_scaler.statistics
             values = values * torch.max(statistics.std, statistics.peak / 10)
@@ -118,6 +133,10 @@ class TrainedPolicy:
         if not (are_flags or are_indices):  # flags of 0 and 1 would be taken for the first two rows
             raise ValueError(f"reset takes {len(start)} booleans, or distinct indices below that, and got {rows}")
         start[rows] = True
+
+    def threads_for(self, step: Data) -> Any:
+        """Only a batch with much arithmetic gets torch's threads."""
+        return one_thread() if self.size * len(step["start"]) < 1e8 else nullcontext()
 
     # The export traces the next three methods.
 

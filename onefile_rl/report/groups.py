@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 # The flags that do not affect learning, for older runs, which do not record them as `free`.
 INCIDENTAL = """run_dir checkpoint_interval log_interval log_info eval_interval eval_seed capture_video
-    track wandb_project_name wandb_entity cuda torch_deterministic tf32 num_threads num_workers compile backend
+    track wandb_project_name wandb_entity cuda torch_deterministic tf32 bf16 num_threads num_workers compile backend
     dist_timeout n_aux_grad_accum old_spaces""".split()
 EVALUATION = {"eval_episodes", "eval_greedy", "eval_env_kwargs", "eval_max_steps"}  # they matter only in evaluations
 

@@ -6,8 +6,8 @@ This leans on private parts of torch, which is one reason why it is not in the s
 import gc
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any
@@ -31,27 +31,33 @@ TRACING = dict(
 BUILDING = {
     "compile_threads": 1,
     "cpp.use_decompose_tanh": True,
+    "cpp.dynamic_threads": True,  # they follow the free cores
     "size_asserts": False,
     "fallback_random": True,  # the noise that the run would draw without the flag
 }
 
 
-@contextmanager
-def compiler(replay_lstm: Callable) -> Iterator[Callable[[Callable], Callable]]:
+def compiler(replay_lstm: Callable) -> Callable[[Callable], Callable]:
     """Gives a function that compiles a function, once for each run."""
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler as error:
         raise UsageError("--compile needs a C++ compiler: install g++, name one in CXX, or use --no-compile") from error
     register_lstm(replay_lstm)
-    try:
-        yield cache(Compiled)
-    finally:
-        gc.unfreeze()  # see `build`
+    return cache(Compiled)
 
 
 def call(function: Callable, arguments: list[Any]) -> Any:
     return function(*arguments)
+
+
+def all_but_global_state(guards: list[Any]) -> list[bool]:
+    """That guard would compile anew for each number of threads. `current_mode` checks what else matters of it."""
+    return [guard.guard_type != "GLOBAL_STATE" for guard in guards]
+
+
+def current_mode() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
 
 
 class Compiled:
@@ -65,7 +71,10 @@ class Compiled:
         self.has_failed = False
         # torch files its graphs under the code and its name, so each function of each run needs its own.
         self.code = call.__code__.replace(co_name=f"call_{secrets.token_hex(4)}")
-        self.traced = torch.compile(FunctionType(self.code, globals()), fullgraph=True, backend=self.build)
+        options: Any = {"guard_filter_fn": all_but_global_state}
+        self.traced = torch.compile(
+            FunctionType(self.code, globals()), fullgraph=True, backend=self.build, options=options
+        )
         self.stand_in = lru_cache(8)(TracedAdam)
         self.shortcuts: list[tuple[Callable, Callable]] = []  # the guards and the code of each graph
         self.grad_places: dict[Tensor, Tensor] = {}
@@ -74,7 +83,9 @@ class Compiled:
         self.calls += 1
         if self.calls == 1:
             self.on_gpu = any(p.is_cuda for p in parameters_among(arguments))
-        if self.calls > 2 and not self.has_failed:  # so that a mistake shows at once, with a plain traceback
+            self.mode = current_mode()
+        is_ready = self.calls > 2  # so that a mistake shows at once, with a plain traceback
+        if is_ready and not self.has_failed and current_mode() == self.mode:
             try:
                 given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
                 return self.run_on_gpu(given) if self.on_gpu else self.run_on_cpu(given)
@@ -126,14 +137,14 @@ class Compiled:
         with torch._dynamo.config.patch(TRACING):
             return self.traced(self.function, arguments)
 
-    def build(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable:
+    def build(self, graph: torch.fx.GraphModule, inputs: list[Any], **_: Any) -> Callable:
         check_inputs(graph, inputs)
         use_fusable_calls(graph)
         if IS_FIRST_RANK:
             tqdm.write(f"Compiling {self.name}")
         options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
         result = torch._inductor.compile(graph, inputs, options)
-        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
+        gc.freeze()  # the compiler's many objects too; the run undoes it
         return result
 
 

@@ -22,7 +22,6 @@ from harness import CLEANUP, Folder, no_process_is_left, ppo_only, same_weights,
 from launchers import SMALL, succeed, torchrun
 
 from onefile_rl import make_vector
-from onefile_rl.envs import workers
 from onefile_rl.errors import EnvError, UsageError
 
 pytestmark = ppo_only
@@ -216,14 +215,3 @@ def test_nothing_outlives_the_run(script, number):
     assert len(children) >= 2 and memory
     os.kill(job.pid, number)
     assert job.wait(20) in (-9, 143) and no_process_is_left(job) and not any(map(os.path.exists, memory))
-
-
-@pytest.mark.parametrize(
-    ("threads", "cores", "spins", "warnings"), [(2, 2, 0, 1), (2, 2, 9, 0), (2, 3, 0, 0), (1, 1, 0, 0)]
-)
-def test_a_warning_where_threads_take_the_workers_cores(script, monkeypatch, capsys, threads, cores, spins, warnings):
-    monkeypatch.setattr(workers, "count_cores", lambda: cores)
-    monkeypatch.setattr(os, "environ", {"GOMP_SPINCOUNT": str(spins)} if spins else {})
-    workers.warn_of_idle_threads.cache_clear()
-    trained(script, RANDOM, f"--num-workers 2 --num-threads {threads} --eval-episodes 2")
-    assert capsys.readouterr().err.count("GOMP_SPINCOUNT") == warnings

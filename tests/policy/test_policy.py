@@ -8,7 +8,7 @@ import torch
 from copies import edited
 from diaries import assert_same_action, evaluated_episodes
 from drawn import nested, simple_spaces
-from harness import ROOT, Script, Setup, trained
+from harness import CLEANUP, ROOT, Script, Setup, trained
 from hypothesis import given
 
 import ppo
@@ -130,3 +130,13 @@ def test_the_value_is_in_the_units_of_the_environment():
 def test_a_stored_space_comes_back_equal_and_in_order(space):
     restored = unpack_space(ppo.pack_space(space))
     assert restored == space and list(ppo.leaves(restored)) == list(ppo.leaves(space))
+
+
+def test_a_small_call_takes_one_thread_and_leaves_the_caller_s_setting():
+    policy, seen = ppo.load_policy(trained(PPO)), []
+    policy.agent.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    CLEANUP.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(3)
+    for method in policy, policy.value, policy.distribution:
+        method(np.zeros((64, 4)), batched=True)
+    assert seen == [1, 1, 1] and torch.get_num_threads() == 3

@@ -1,8 +1,7 @@
-"""Threads, and what a GPU would do, as far as a stand-in for one can tell."""
+"""What a GPU would do, as far as a stand-in for one can tell."""
 
 import itertools
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -97,19 +96,3 @@ def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, task):
     assert "cuda" in gpu.output
     assert gpu.chart("losses/value_loss")[0] == pytest.approx(cpu.chart("losses/value_loss")[0], rel=0.02)
     assert again(script, gpu, "--eval-only --no-cuda").json("eval")["global_step"] == gpu.step()
-
-
-@pytest.mark.parametrize(
-    ("quota", "usual", "flags", "expected"),
-    [(300_000, 64, "", 3), ("max", 4, "", 4), ("max", 1, "--num-threads 2", 2), ("max", 64, "--hidden-size 64", 1)],
-)
-def test_threads_follow_the_container_torch_s_own_setting_and_the_network(
-    script, monkeypatch, quota, usual, flags, expected
-):
-    real, chosen = Path.read_text, []
-    monkeypatch.setattr(Path, "read_text", lambda x, **y: f"{quota} 100000" if x.name == "cpu.max" else real(x, **y))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: usual)  # OMP_NUM_THREADS sets it
-    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
-    Setup(script, "--hidden-size 512", flags).run.restore(torch.nn.Linear(1000, 1 if expected == 1 else 1000))
-    assert chosen[-1] == expected

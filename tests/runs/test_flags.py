@@ -7,6 +7,8 @@ import random
 import re
 import signal
 import socket
+import subprocess
+import sys
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
@@ -208,3 +210,20 @@ def test_each_warning_comes_once_and_only_when_due(script, is_due):
     flags = "--env-id probes:Constant-v0 --lstm-size 4 --gamma 0.99 --gae-lambda 0", clips, "--no-norm-reward" * is_due
     output = train(script, *flags, {"reward": 100, "max_episode_steps": 3}).output
     assert output.count("swamps") == is_due and output.count("--no-clip-vloss") == (is_due and bool(clips))
+
+
+@pytest.mark.slow
+def test_a_script_runs_under_a_profiler(script):
+    command = [
+        sys.executable,
+        "-m",
+        "cProfile",
+        "-o",
+        "times",
+        script.path,
+        *script.small().split(),
+        "--run-dir",
+        "run",
+    ]
+    subprocess.run(command, check=True)
+    assert Folder("run").step() >= 96

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from copies import RECIPES, edited, imported, patched
-from harness import ROOT, Folder, Script, Setup
+from harness import CLEANUP, ROOT, Folder, Script, Setup
 from launchers import SMALL, succeed, torchrun
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -214,3 +214,14 @@ def test_the_way_in_for_a_gpu_keeps_results_and_gradients():
     script = edited((READY, f"{READY}        agent.actor[0].requires_grad_(False)\n"), source=PPG.path)
     graphs = compare(script, "--n-aux-grad-accum 2", prepare=take_the_way_in_for_a_gpu)
     assert graphs == ["act", "gradient_step", *["backpropagate"] * 2]  # the second piece adds to a gradient
+
+
+def test_a_graph_serves_any_number_of_threads_but_only_its_own_grad_mode(capsys):
+    compiled, x = Compiled(lambda x: (x * 2).sum(0)), torch.ones(500, 300, requires_grad=True)
+    CLEANUP.callback(torch.set_num_threads, torch.get_num_threads())
+    with torch.no_grad():
+        for threads in 1, 1, 1, 3, 2, 1:
+            torch.set_num_threads(threads)
+            assert (compiled(x) == 1000).all()
+    assert compiled(x).requires_grad
+    assert capsys.readouterr().out.count("Compiling") == 1
