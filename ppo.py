@@ -18,12 +18,10 @@ Start reading at `train`. All that follows it is bookkeeping. Shapes: T steps of
 from __future__ import annotations
 
 import ast
-import atexit
 import copy
 import ctypes
 import errno
 import faulthandler
-import gc
 import hashlib
 import hmac
 import importlib.metadata
@@ -72,7 +70,7 @@ if HAS_PACKAGE := importlib.util.find_spec("onefile_rl"):  # only a flag or an u
 
 Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictionary
 HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
-IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")  # there, torch's default library, MKL, is slow
+IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")  # on AMD, torch's maths library, MKL, is slow
 
 # ---- Flags -----------------------------------------------------------------------------------------------------------
 #
@@ -159,12 +157,12 @@ class Args:
     cuda: Free[bool] = True  # use a GPU if there is one
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     tf32: Free[bool] = True  # on a GPU, multiply matrices at a lower precision, which is faster
-    bf16: Free[bool] = True  # on a CPU that has bfloat16, train a picture's CNN in it, unless an action is a Box
-    num_threads: Free[Count | None] = None  # None: 1 for small networks, else the free cores; a number is repeatable
+    bf16: Free[bool] = True  # train a picture's CNN in bfloat16, if the CPU has it; never with Box actions
+    num_threads: Free[Count | None] = None  # None: 1 for small networks, else the free cores; set it to repeat a run
 
     # -- Extras that need the package
     compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
-    num_workers: Free[Count] = 1  # processes that step the environments, this one among them; the run is the same
+    num_workers: Free[Count] = 1  # processes that step the environments, this one among them
     stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
     agent_index: bool = True  # in a game where all move at once, tell the policy which agent it is
     magnet: Amount = 0.0  # in a game in turns, pull the policy this hard towards a slowly moving copy of itself
@@ -573,7 +571,7 @@ class Agent(nn.Module):
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args) -> None:
         super().__init__()
-        if has_box(action_space):  # with little noise on an action, rounding alone would move the ratio past its clip
+        if has_box(action_space):  # bfloat16's rounding alone can push a narrow Gaussian's ratio past the clip
             args = replace(args, bf16=False)
         self.encoder = Encoder(observation_space, args)
         self.critic_encoder = Encoder(observation_space, args, privileged=True)
@@ -598,7 +596,7 @@ class Agent(nn.Module):
         return {"value": self.value_layer(self.critic(features)).squeeze(-1)}
 
     def features(self, step: Data) -> tuple[Tensor, Data]:
-        """What actor and critic read, of one step [N, ...] or of many [T, N, ...]; after one, the next state too."""
+        """What actor and critic read, of one step [N, ...] or of many [T, N, ...]. For one, also the next state."""
         features, state = self.encoder(step["obs"]), step["state"]
         if self.memory:
             last_action = self.actions.features(step["last_action"]) * ~step["start"].unsqueeze(-1)
@@ -633,11 +631,12 @@ def make_mlp(widths: list[int], args: Args) -> nn.Sequential:
     return layers
 
 
-class Tanh(nn.Module):
+class Tanh(nn.Tanh):
+    """On AMD's CPUs, a large batch is up to five times faster as 2 sigmoid(2x) - 1. An export keeps the plain form."""
+
     def forward(self, x: Tensor) -> Tensor:
-        if IS_AMD and x.is_cpu and self.training and x.numel() >= 2**14:
-            return (x + x).sigmoid_().mul(2).sub_(1)  # the same, and up to five times faster
-        return x.tanh()
+        is_slow = IS_AMD and self.training and x.is_cpu and x.dtype == torch.float32 and x.numel() >= 2**14
+        return (2 * (x + x).sigmoid_()).sub_(1) if is_slow else x.tanh()
 
 
 class Encoder(nn.Module):
@@ -739,7 +738,7 @@ class ImageEncoder(nn.Module):
         side = min(height, width)
         # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
         self.is_picture = side >= 32 and space.dtype == np.uint8 and space.high.max().item() == 255
-        self.bf16 = args.bf16 and HAS_BF16 and self.is_picture and args.encoder != "mlp"  # it holds a byte exactly
+        self.bf16 = args.bf16 and HAS_BF16 and self.is_picture and args.encoder != "mlp"  # it holds 0 to 255 exactly
         is_standardized = args.norm_obs and not self.is_picture
         self.normalizer = Normalizer(channels, space.dtype, args.damp_rare) if is_standardized else None
 
@@ -1087,12 +1086,12 @@ class Categorical(NamedTuple):
     log_probs: Tensor  # [..., K, options]
 
     def sample(self) -> Tensor:
-        uniform = torch.empty_like(self.log_probs).uniform_(1e-10, 1)
-        return (self.log_probs - uniform.log_().neg_().log_()).argmax(-1)  # the Gumbel-max way to draw from a softmax
+        noise = torch.empty_like(self.log_probs).exponential_().log_()
+        return (self.log_probs - noise).argmax(-1)  # the Gumbel-max way to draw from a softmax
 
     @property
     def probs(self) -> Tensor:
-        # `exp` is twenty times slower where it gives 0, as for illegal actions; `softmax` is slow for few options.
+        # Both give the same. `exp` is slow when it underflows, as for illegal actions, and `softmax` for few options.
         return self.log_probs.softmax(-1) if self.log_probs.shape[-1] > 16 else self.log_probs.exp()
 
     @property
@@ -1387,7 +1386,7 @@ def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
 
 
 def clip_norm(parameters: list[Any], limit: float) -> Tensor:
-    """As torch's clip_grad_norm_, which takes a tenth of a small network's gradient step."""
+    """A leaner clip_grad_norm_: torch's own takes a tenth of a small network's gradient step."""
     grads = [p.grad for p in parameters if p.grad is not None] or [parameters[0].new_zeros(())]
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
     torch._foreach_div_(grads, (norm / limit).clamp(min=1))
@@ -1452,9 +1451,9 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
                 settings["lr"] = args.learning_rate * remaining
             metrics: dict[str, Any] = {"charts/learning_rate": settings["lr"]}
 
-            with run.timed("time/rollout"):
+            with run.phase("rollout"):
                 rollout, state = collect(agent, envs, state, run)
-            with run.timed("time/update"):
+            with run.phase("update"):
                 rewards = learning_rewards(agent, rollout, args)
                 batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining), run)
                 update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
@@ -1583,7 +1582,7 @@ def allowed_cores() -> set[int]:
 
 
 def count_cores() -> int:
-    """This process's share of them."""
+    """This process's share of the allowed cores."""
     cores = len(allowed_cores())
     with suppress(OSError, ValueError):  # a container may have a quota
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -1591,66 +1590,71 @@ def count_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def time_of_others() -> float:
-    """The seconds that other processes have so far spent on the cores that this one may use."""
+def cpu_seconds_of_others() -> float:
+    """The time that other processes have so far spent on the allowed cores."""
     allowed = allowed_cores()
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
     return sum(times.user + times.system + getattr(times, "nice", 0) for times in cores) - time.process_time()
 
 
 class Threads:
-    """Keeps torch's threads to the free cores. They spin as they wait, so one too many makes a run ten times slower.
+    """Gives torch a thread for each free core. Waiting threads spin, so one too many makes a run ten times slower.
 
     Each phase of an iteration has its own count, as the environments' workers take cores only in the rollout.
     """
 
-    WINDOW = 0.25  # seconds of a phase from one choice of its count to the next
+    WINDOW = 0.25  # seconds of a phase over which the other processes are measured
+    PAUSE = 3.0  # seconds from a fall to the next rise, or two runs would keep taking the same core
 
     def __init__(self) -> None:
         self.fixed: int | None = 1  # a count to keep, whatever else runs; None follows the free cores
-        self.most = min(torch.get_num_threads(), count_cores())  # OMP_NUM_THREADS lowers the first
-        self.phase, self.limit = "start", self.most
-        self.counts = {"start": self.most}
-        self.seconds: dict[str, float] = defaultdict(float)  # so far in each phase's window
-        self.taken: dict[str, float] = defaultdict(float)  # seconds of other processes in that window
-        self.read_at = self.may_rise_at = time.monotonic()
-        self.others = time_of_others()
+        self.maximum = min(torch.get_num_threads(), count_cores())  # OMP_NUM_THREADS lowers torch's own
+        self.phase, self.batch_size = "start", sys.maxsize
+        self.counts = {"start": self.maximum}  # the other phases begin with what start-up found
+        self.elapsed: dict[str, float] = defaultdict(float)  # seconds so far in each phase's window
+        self.taken: dict[str, float] = defaultdict(float)  # the other processes' CPU seconds in that window
+        self.read_at, self.last_reading = time.monotonic(), cpu_seconds_of_others()
+        self.may_rise_at = self.read_at
 
-    def enter(self, phase: str, limit: int = sys.maxsize) -> None:
+    def enter(self, phase: str, batch_size: int = sys.maxsize) -> None:
+        """Set the threads for this phase. A small batch gains from at most one for each 16 of its rows."""
         if not self.fixed:
             self.measure()
-        self.phase, self.limit = phase, limit
-        count = min(limit, self.fixed or self.counts.setdefault(phase, self.counts["start"]))
+        self.phase, self.batch_size = phase, batch_size
+        count = self.fixed or self.counts.setdefault(phase, self.counts["start"])
+        count = min(count, max(1, batch_size // 16))
         if count != torch.get_num_threads():  # setting it empties torch's caches
             torch.set_num_threads(count)
 
     def adjust(self) -> None:
-        """Within a phase. Call it often."""
+        """Set them again, if that is due. Call it often within a phase."""
         if not self.fixed and time.monotonic() - self.read_at >= self.WINDOW:
-            self.enter(self.phase, self.limit)
+            self.enter(self.phase, self.batch_size)
 
     def measure(self) -> None:
-        """Add the time since the last reading to the phase's window. If that is full, choose its count anew."""
-        phase, now, others = self.phase, time.monotonic(), time_of_others()
-        self.seconds[phase] += now - self.read_at
-        self.taken[phase] += others - self.others
-        self.read_at, self.others = now, others
-        if self.seconds[phase] < self.WINDOW:
+        """Add the time since the last reading to the phase's window. Once that is full, choose the phase's count."""
+        phase, now, reading = self.phase, time.monotonic(), cpu_seconds_of_others()
+        self.elapsed[phase] += now - self.read_at
+        self.taken[phase] += reading - self.last_reading
+        self.read_at, self.last_reading = now, reading
+        if self.elapsed[phase] < self.WINDOW:
             return
-        busy_cores = self.taken.pop(phase) / self.seconds.pop(phase)
-        free_cores = int(len(allowed_cores()) - busy_cores + 0.3)  # a little other work does no harm
-        count = min(max(free_cores, 1), self.most)
-        if count < self.counts[phase]:
-            self.counts[phase] = count
-            self.may_rise_at = now + 3  # or two runs would keep taking the same core
-        elif now >= self.may_rise_at:
+        busy_cores = self.taken.pop(phase) / self.elapsed.pop(phase)
+        free_cores = int(len(allowed_cores()) - busy_cores + 0.3)  # a core that is 30% busy counts as free
+        count = min(max(free_cores, 1), self.maximum)
+        if falls := count < self.counts[phase]:
+            self.may_rise_at = now + self.PAUSE
+        if falls or now >= self.may_rise_at:
             self.counts[phase] = count
 
 
 @contextmanager
 def in_onednn() -> Iterator[None]:
-    """On AMD's CPUs it multiplies large matrices twice as fast. The only way to ask for it is to allow bfloat16."""
-    matmul = torch.backends.mkldnn.matmul
+    """Multiply float32 matrices with oneDNN, which on AMD's CPUs is twice as fast as MKL for large ones.
+
+    torch picks oneDNN only if bfloat16 is allowed. `onednn_keeps_float32` checks that none is in fact used.
+    """
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
         yield
@@ -1658,11 +1662,10 @@ def in_onednn() -> Iterator[None]:
         matmul.fp32_precision = earlier
 
 
-@in_onednn()
 def onednn_keeps_float32() -> bool:
-    """It does on today's AMD CPUs. A continuous policy could not bear the rounding."""
-    x = torch.full((256, 256), 1 + 2**-20)
-    return torch.equal(x @ torch.eye(256), x)
+    x = torch.full((256, 256), 1 + 2**-20)  # bfloat16 would round it to 1
+    with in_onednn():
+        return torch.equal(x @ torch.eye(256), x)
 
 
 # ---- Reading the flags -----------------------------------------------------------------------------------------------
@@ -1710,6 +1713,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """The flags that were typed; `train` fills in the others. --help takes its text from the comments in `Args`."""
     words = sys.argv[1:] if argv is None else argv
     groups = []
+    # Not inspect.getsource, which is slow, and fails under a profiler.
     source = re.findall(r"(?ms)^class Args\b.*?(?=^\w)", importlib.util.decode_source(SOURCE))[0]
     for text in source.split("\n    # -- "):  # a group for each heading
         flags = []
@@ -2068,7 +2072,7 @@ class Run:
         self.compiled: Callable[[Callable], Callable] = lambda function: function
         if args.compile:
             require_package("--compile")
-            self.compiled = onefile_rl.compiler(replay_lstm)
+            self.compiled = cleanup.enter_context(onefile_rl.compiler(replay_lstm))
         self.set_up_torch()
 
         self.env_cleanup = cleanup.enter_context(ExitStack())
@@ -2103,13 +2107,14 @@ class Run:
             mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
             mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
 
-    def suit_network(self) -> None:
-        """Choose the threads and the matrix library. In a small network, calls cost more than their arithmetic."""
-        work = self.size * self.args.num_envs * self.args.num_steps
-        is_large = self.device.type == "cpu" and (self.size > 500_000 or work > 5e8)
-        self.threads.fixed = self.args.num_threads or (None if is_large else 1)
+    def choose_threads_and_library(self) -> None:
+        """In a small network, calls cost more than arithmetic, and neither threads nor oneDNN gain anything."""
+        is_on_cpu = self.device.type == "cpu"
+        work = self.size * self.vector.num_envs * self.args.num_steps  # parameters x steps of a rollout
+        needs_threads = is_on_cpu and (self.size > 500_000 or work > 5e8)
+        self.threads.fixed = self.args.num_threads or (None if needs_threads else 1)
         self.threads.enter("start")
-        self.learns_in_onednn = IS_AMD and self.device.type == "cpu" and work > 5e7 and onednn_keeps_float32()
+        self.learns_in_onednn = is_on_cpu and IS_AMD and work > 5e7 and onednn_keeps_float32()
 
     def set_until_done(self, settings: Any, name: str, value: Any) -> None:
         self.cleanup.callback(setattr, settings, name, getattr(settings, name))
@@ -2137,7 +2142,7 @@ class Run:
         self.agent = agent
         self.parts = parts
         self.size = sum(parameter.numel() for parameter in agent.parameters())
-        self.suit_network()
+        self.choose_threads_and_library()
         if not self.source:
             return
         is_continued = self.stored and not self.args.eval_only
@@ -2196,8 +2201,6 @@ class Run:
         self.episodes = Episodes(envs.num_envs, skips_first=bool(stagger))
         self.catch_signals()
         self.open_folder()
-        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of torch's
-        self.cleanup.callback(gc.unfreeze)
         self.is_finished = self.global_step >= self.args.total_timesteps
         self.began_at = self.saved_at = time.perf_counter()
         return envs
@@ -2268,14 +2271,14 @@ class Run:
             raise SystemExit(128 + self.signal)
 
     @contextmanager
-    def timed(self, tag: str) -> Iterator[None]:
-        """A phase of an iteration. It gets the threads and the matrix library that suit it, and its time is charted."""
-        is_acting = tag == "time/rollout"  # in small batches, where a thread pays only with 16 rows of its own
-        self.threads.enter(tag, max(1, self.args.num_envs // 16) if is_acting else sys.maxsize)
+    def phase(self, name: str) -> Iterator[None]:
+        """A part of an iteration. It gets the threads and the matrix library that suit it, and its time is charted."""
+        is_acting = name == "rollout"
+        self.threads.enter(name, self.vector.num_envs if is_acting else sys.maxsize)
         start = time.perf_counter()
         with in_onednn() if self.learns_in_onednn and not is_acting else nullcontext():
             yield
-        self.logs.add({tag: time.perf_counter() - start, f"{tag}_threads": torch.get_num_threads()})
+        self.logs.add({f"time/{name}": time.perf_counter() - start, f"threads/{name}": torch.get_num_threads()})
 
     def record(self, rollout: Data, metrics: Data) -> None:
         """End an iteration. A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
@@ -2388,6 +2391,7 @@ class Run:
     @torch.inference_mode()
     def play(self, agent: Any, vector: Any, args: Args) -> Data:
         """An evaluation's result."""
+        self.threads.enter("evaluation", vector.num_envs)
         play = onefile_rl.play_turns if self.family == "turns" else play_episodes
         with seeded(evaluation_seeds(args, self.family)[0]):
             result = play(self, copy.deepcopy(agent).eval(), vector, args)
@@ -2414,16 +2418,16 @@ class Episodes:
         """The number of valid steps in each row, and the episodes that ended, each with its `row`."""
         rewards, valid, ended = (rollout[key].cpu().numpy() for key in ("reward", "valid", "ended"))
         num_envs = len(self.returns)
-        # Each episode is summed in a slot of its own. The first N slots are of those that began before this rollout.
-        ends = ended.cumsum(0)
-        slots = (ends - ended) * num_envs + np.arange(num_envs)
-        unfinished = ends[-1] * num_envs + np.arange(num_envs)
-        returns = np.bincount(slots.ravel(), rewards.ravel(), unfinished.max() + 1)
+        # Environment n's k-th episode in this rollout is summed in slot k * N + n.
+        episode = ended.cumsum(0) - ended
+        slots = episode * num_envs + np.arange(num_envs)
+        open_slots = ended.sum(0) * num_envs + np.arange(num_envs)  # of the episodes that go on
+        returns: np.ndarray = np.bincount(slots.ravel(), rewards.ravel(), minlength=open_slots.max() + 1)
         lengths = np.bincount(slots[valid], minlength=len(returns))
         returns[:num_envs] += self.returns
         lengths[:num_envs] += self.lengths
-        self.returns, self.lengths = returns[unfinished], lengths[unfinished]
-        kept = ended & (self.is_whole | (ends > 1))
+        self.returns, self.lengths = returns[open_slots], lengths[open_slots]
+        kept = ended & (self.is_whole | (episode > 0))
         self.is_whole |= ended.any(0)
         episodes = {"row": kept.nonzero()[0], "return": returns[slots[kept]], "length": lengths[slots[kept]]}
         return valid.sum(1), episodes | {"success": rollout["success"].cpu().numpy()[kept]}
@@ -2471,7 +2475,7 @@ class Logs:
         print(f"{plain_flags(run.args)['env_id']} on {type(run.vector.unwrapped).__name__}, preset {run.args.preset}")
         print(f"  observations  {run.spaces[0]!s:.200}")
         print(f"  actions       {run.spaces[1]!s:.200}{', masked' if run.args.mask_actions else ''}")
-        threads = run.threads.fixed or f"up to {run.threads.most}"
+        threads = run.threads.fixed or f"up to {run.threads.maximum}"
         print(f"  network       {run.size:,} parameters, on {run.device}, with {threads} thread(s)")
         print(f"  folder        {run.folder}, from step {step:,}", flush=True)
         self.printed_at = time.monotonic()
@@ -2638,8 +2642,6 @@ def try_flags(args: Args) -> None:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # or Python's exit would search torch's objects for garbage several times over
-    atexit.register(gc.collect)  # this comes first
     args = parse_args([word for word in sys.argv[1:] if word != "--check-flags"])
     try:
         if "--check-flags" in sys.argv:

@@ -58,11 +58,11 @@ class Ticker(AlgoObserver):
         self.clock.tick(frame)
 
 
-def shipped_settings(env_id: str) -> dict[str, Any]:
+def shipped_settings(env_id: str, threads: int, seed: int) -> dict[str, Any]:
     params = yaml.safe_load(files("rl_games").joinpath("configs", CONFIGS[env_id]).read_text())["params"]
     params["config"].pop("score_to_win", None)
     params["config"].update(device="cpu", max_epochs=10**9, print_stats=False, use_diagnostics=False)
-    return params
+    return params | {"torch_threads": threads, "seed": seed}
 
 
 def run(params: dict[str, Any], envs: Envs, observer: AlgoObserver) -> None:
@@ -74,7 +74,7 @@ def run(params: dict[str, Any], envs: Envs, observer: AlgoObserver) -> None:
 
 def equal_work(work: Workload, threads: int, compiles: bool) -> None:
     """With our network and batch, in the environments that our scripts use."""
-    params = shipped_settings(work.env_id) | {"torch_threads": threads, "seed": 1}
+    params = shipped_settings(work.env_id, threads, seed=1)
     network, config = params["network"], params["config"]
     if work.is_atari:
         import ale_py
@@ -95,13 +95,13 @@ def equal_work(work: Workload, threads: int, compiles: bool) -> None:
 def solve(env_id: str, seed: int) -> None:
     """It compiles by default, but on a CPU that makes these runs longer."""
     watch = Watch(env_id)
-    params = shipped_settings(env_id) | {"torch_threads": 1, "seed": seed}
+    params = shipped_settings(env_id, 1, seed)
     config = params["config"]
     config["torch_compile"] = False
     if config["env_name"] == "envpool":
         import envpool
 
-        vector = envpool.make_gymnasium(env_id, num_envs=config["num_actors"], num_threads=1, seed=seed)
+        vector: Any = envpool.make_gymnasium(env_id, num_envs=config["num_actors"], num_threads=1, seed=seed)
     else:
         vector = gym.make_vec(env_id, config["num_actors"], "sync", {"autoreset_mode": "SameStep"})
         vector.reset(seed=1000 * seed)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # What each script changes, adds or leaves out. A class's name stands for all of the class.
 OWN = {
-    "ppo_multigpu.py": """__doc__ from-concurrent.futures from-datetime import-torch.distributed
+    "ppo_multigpu.py": """__doc__ import-atexit from-concurrent.futures from-datetime import-torch.distributed
         Args.num_envs Args.local_num_envs Args.sync_frac Args.backend Args.dist_timeout check_flags
         Statistics.add range_of collect RewardScaler.forward minibatches standardize gradient_step backpropagate update
         train warn mean_losses value_metrics main

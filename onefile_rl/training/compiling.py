@@ -6,8 +6,8 @@ This leans on private parts of torch, which is one reason why it is not in the s
 import gc
 import os
 import secrets
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any
@@ -37,14 +37,18 @@ BUILDING = {
 }
 
 
-def compiler(replay_lstm: Callable) -> Callable[[Callable], Callable]:
+@contextmanager
+def compiler(replay_lstm: Callable) -> Iterator[Callable[[Callable], Callable]]:
     """Gives a function that compiles a function, once for each run."""
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler as error:
         raise UsageError("--compile needs a C++ compiler: install g++, name one in CXX, or use --no-compile") from error
     register_lstm(replay_lstm)
-    return cache(Compiled)
+    try:
+        yield cache(Compiled)
+    finally:
+        gc.unfreeze()  # see `build`
 
 
 def call(function: Callable, arguments: list[Any]) -> Any:
@@ -52,7 +56,7 @@ def call(function: Callable, arguments: list[Any]) -> Any:
 
 
 def all_but_global_state(guards: list[Any]) -> list[bool]:
-    """That guard would compile anew for each number of threads. `current_mode` checks what else matters of it."""
+    """torch's guard on its global state recompiles for each thread count. `current_mode` is checked in its place."""
     return [guard.guard_type != "GLOBAL_STATE" for guard in guards]
 
 
@@ -144,7 +148,7 @@ class Compiled:
             tqdm.write(f"Compiling {self.name}")
         options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
         result = torch._inductor.compile(graph, inputs, options)
-        gc.freeze()  # the compiler's many objects too; the run undoes it
+        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
         return result
 
 
@@ -167,7 +171,7 @@ def use_fusable_calls(graph: torch.fx.GraphModule) -> None:
         is_acting = x.is_cpu and y.dtype == torch.float32 and not torch.is_grad_enabled()  # and not in autocast
         if is_acting and x.numel() * y.shape[-1] <= 2**16:
             node.target = small_linear
-    for node in graph.graph.find_nodes(op="call_function", target=torch._foreach_norm):  # in clip_grad_norm_
+    for node in graph.graph.find_nodes(op="call_function", target=torch._foreach_norm):  # in clipping
         node.target = separate_norms
     graph.recompile()
 

@@ -32,9 +32,9 @@ def test_every_space_trains_every_weight_with_legal_actions(script, obs, action,
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", [64, nn.Tanh] * 2),
+        ("", [64, ppo.Tanh] * 2),
         ("--mlp-layers 7 6 --activation relu --hidden-size 9", [7, nn.ReLU, 6, nn.ReLU]),
-        ("--mlp-layers 6 --layer-norm", [6, nn.LayerNorm, nn.Tanh]),
+        ("--mlp-layers 6 --layer-norm", [6, nn.LayerNorm, ppo.Tanh]),
         ("--preset robot", [512, nn.ELU, 256, nn.ELU, 128, nn.ELU]),
         ("--preset robot --hidden-size 9", [9, nn.ELU] * 2),
     ],
@@ -64,7 +64,7 @@ def test_layers(script, flags, expected):
 def test_images_get_a_cnn_and_only_pictures_are_divided_by_255(space, encoder, seen, scale):
     space.seed(0)
     x, inputs = torch.tensor(space.sample()), []
-    part = ppo.Encoder(space, ppo.Args(encoder=encoder, norm_obs=not seen)).parts["obs"]
+    part = ppo.Encoder(space, ppo.Args(encoder=encoder, norm_obs=not seen, bf16=False)).parts["obs"]
     if not seen:
         assert part.normalizer.mean.shape == (x.numel(),), "a table has statistics for each entry"
         return

@@ -46,7 +46,7 @@ class Machine:
 
     def work(self, phase, seconds, busy_cores):
         """Returns the threads at its end."""
-        with self.run.timed(f"time/{phase}"):
+        with self.run.phase(phase):
             for _ in range(round(seconds / 0.05)):
                 self.now += 0.05
                 self.taken += 0.05 * busy_cores
@@ -99,9 +99,9 @@ def test_a_run_beside_busy_processes_charts_one_thread(script):
     flags = [*script.small().split(), *LARGE.split(), "--total-timesteps", "5000", "--run-dir", "run"]
     variables = os.environ | {"PYTHONPATH": str(script.path.parent), "OMP_NUM_THREADS": "2"}
     subprocess.run([sys.executable, "-c", program, *flags], env=variables, check=True)
-    assert Folder("run").chart("time/update_threads")[-1, 1] == 1
+    assert Folder("run").chart("threads/update")[-1, 1] == 1
 
 
 def test_given_threads_repeat_a_run(script):
     first, second = (train(script, LARGE, "--num-threads 2 --total-timesteps 32") for _ in range(2))
-    assert same_weights(first, second) and first.chart("time/update_threads")[-1, 1] == 2
+    assert same_weights(first, second) and first.chart("threads/update")[-1, 1] == 2

@@ -48,6 +48,7 @@ def test_each_gradient_and_the_run_that_they_make(script, task, monkeypatch):
         real_step(optimizer)
 
     gradients, real_step = [], torch.optim.Adam.step
+    monkeypatch.setattr(script.module, "HAS_BF16", False)  # test_precision.py compares that with float32
     monkeypatch.setattr(torch.optim.Adam, "step", step)
     for folder, module in ("new", importlib.import_module(script.name)), ("old", released_module(script.name)):
         gradients.append([])
