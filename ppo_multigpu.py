@@ -649,8 +649,10 @@ class Tanh(nn.Tanh):
     """On AMD's CPUs, a large batch is up to five times faster as 2 sigmoid(2x) - 1. An export keeps the plain form."""
 
     def forward(self, x: Tensor) -> Tensor:
-        is_slow = IS_AMD and self.training and x.is_cpu and x.dtype == torch.float32 and x.numel() >= 2**14
-        return (2 * (x + x).sigmoid_()).sub_(1) if is_slow else x.tanh()
+        is_slow = IS_AMD and self.training and x.is_cpu and x.dtype == torch.float32
+        if is_slow and 2**14 <= x.numel() <= 2**19:  # above that, one more tensor to keep would take much memory
+            return (2 * (x + x).sigmoid_()).sub_(1)
+        return x.tanh()
 
 
 class Encoder(nn.Module):

@@ -44,7 +44,10 @@ def turns(script: Any, args: Any) -> dict[str, float]:
 
     def record(run: Any, *arguments: Any) -> None:
         real(run, *arguments)
+        start = time.monotonic()
         clock.tick(run.global_step)
+        if hasattr(run, "threads") and time.monotonic() - start > 0.01:  # the others' turns took no core from it
+            run.threads.read_at, run.threads.last_reading = time.monotonic(), script.cpu_seconds_of_others()
 
     script.Run.record = record
     return script.train(args)

@@ -146,6 +146,21 @@ def commit(args: argparse.Namespace) -> None:
             print_row(work.title + way, *cells, now.memory, then.memory)
 
 
+def cheetah(args: argparse.Namespace) -> None:
+    """1M steps of HalfCheetah with each side's preset, from launch to exit. The two train at once, on a core each."""
+
+    def run(script: Path, seed: int) -> tuple[float, float]:
+        start = time.perf_counter()
+        result = train(str(script), ["--env-id", "HalfCheetah-v5", "--seed", seed])
+        return time.perf_counter() - start, result["train_return"]
+
+    print_header("Seed", "Seconds", f"At {args.commit}", "Share of that time", "Return", f"At {args.commit}")
+    with checked_out(args.commit) as earlier, ThreadPoolExecutor(2) as pool:
+        for seed in 21, 22, 23:
+            (now, score), (then, earlier_score) = pool.map(run, [ROOT / "ppo", earlier / "ppo"], [seed, seed])
+            print_row(seed, now, then, f"{now / then:.2f}", score, earlier_score)
+
+
 def evaluation(args: argparse.Namespace) -> None:
     """Each script plays an agent that it has trained on CartPole, in five pairs."""
     with checked_out(args.commit) as earlier:
@@ -243,14 +258,14 @@ def simulator(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    functions = [peers, sharing, shares, wait, commit, evaluation, sbx, rl_games, overhead]
+    functions = [peers, sharing, shares, wait, commit, cheetah, evaluation, sbx, rl_games, overhead]
     functions += [ranks, stragglers, scaling, simulator, gpu]
     tables = {table.__name__: table for table in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; default: all but gpu")
     parser.add_argument("--rows", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=45, help="for each row that takes turns; default: 45")
-    parser.add_argument("--commit", default="HEAD", help="for `commit` and `evaluation`; default: HEAD")
+    parser.add_argument("--commit", default="HEAD", help="for `commit`, `cheetah` and `evaluation`; default: HEAD")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time --compile too")
     args = parser.parse_args()
     if unknown := set(args.tables) - tables.keys():
