@@ -27,8 +27,11 @@ lint: .venv/dev.stamp
 	.venv/bin/mypy
 	.venv/bin/python tools/sync.py --check
 
+# rl_games asks for an old psutil, which it does not need.
 bench: .venv/bench.stamp
+	$(PIP) --no-deps rl-games
 	.venv/bin/python benchmarks/speed.py
+	.venv/bin/python benchmarks/solve.py
 
 # The first line keeps a machine without a GPU from skipping the tests and timing its CPU instead.
 # Only the files with such tests are collected, as the others need packages that take minutes to install.

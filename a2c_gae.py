@@ -353,9 +353,11 @@ class Checked(gym.Wrapper):
     def checked(self, obs: Any) -> Any:
         for path, space in self.parts.items():
             x = np.asarray(reduce(getitem, path, obs))
-            fits = x.shape == space.shape and np.can_cast(x.dtype, space.dtype, "same_kind")
-            if fits and x.dtype != space.dtype and space.dtype.kind in "iu":
-                fits = (x.astype(space.dtype) == x).all()  # or 256 would become 0 in a byte
+            fits = x.shape == space.shape
+            if fits and x.dtype != space.dtype:
+                fits = np.can_cast(x.dtype, space.dtype, "same_kind")
+                if fits and space.dtype.kind in "iu":
+                    fits = (x.astype(space.dtype) == x).all()  # or 256 would become 0 in a byte
             if not fits:
                 raise EnvError(f"the observation {key_of(path)} does not fit {space!s:.200}: it is {x!r:.200}")
         return obs
@@ -536,9 +538,10 @@ def as_tensor(x: Any, device: torch.device) -> Tensor:
 
 def as_number(x: Any) -> float:
     """NaN if it is not one number."""
-    with suppress(TypeError, ValueError, RuntimeError):
-        return np.asarray(x, float).item()
-    return math.nan
+    try:
+        return float(x) if isinstance(x, float | int) else np.asarray(x, float).item()
+    except (TypeError, ValueError, RuntimeError):
+        return math.nan
 
 
 # ---- Network ---------------------------------------------------------------------------------------------------------
@@ -605,7 +608,8 @@ def init(layer: Any, gain: float = 2**0.5) -> Any:
 
 
 def make_mlp(widths: list[int], args: Args) -> nn.Sequential:
-    Activation = {"tanh": Tanh, "relu": nn.ReLU, "elu": nn.ELU}[args.activation]
+    kinds: Data = {"tanh": Tanh, "relu": partial(nn.ReLU, inplace=True), "elu": partial(nn.ELU, inplace=True)}
+    Activation = kinds[args.activation]
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(init(nn.Linear(inputs, outputs)))
@@ -1286,7 +1290,7 @@ def compute_gae(
     decays = args.gamma * args.gae_lambda * ~(terminated | truncated)
     advantage, advantages = torch.zeros_like(values[0]), []
     for td_error, decay in zip(reversed(td_errors), reversed(decays), strict=True):
-        advantage = td_error + decay * advantage
+        advantage = td_error.addcmul(decay, advantage)  # td_error + decay * advantage
         advantages.append(advantage)
     return torch.stack(advantages[::-1])
 
@@ -1350,7 +1354,7 @@ def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
 
 def clip_norm(parameters: list[Any], limit: float) -> Tensor:
     """A leaner clip_grad_norm_: torch's own takes a tenth of a small network's gradient step."""
-    grads = [p.grad for p in parameters if p.grad is not None] or [parameters[0].new_zeros(())]
+    grads = [p.grad for p in parameters if p.grad is not None] or [torch.zeros(())]
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
     torch._foreach_div_(grads, (norm / limit).clamp(min=1))
     return norm

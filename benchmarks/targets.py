@@ -8,7 +8,7 @@ from typing import NoReturn
 
 TARGETS = {"CartPole-v1": 475, "LunarLander-v3": 200, "HalfCheetah-v5": 3000}
 EPISODES = 20
-LIMIT_SECONDS = 180
+LIMIT_SECONDS = 120
 
 
 class Watch:
