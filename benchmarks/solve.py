@@ -1,15 +1,16 @@
 """Seconds from launch to a given return, with each library's own settings for the task: `python benchmarks/solve.py`.
 
-Each run has one core, which is the last that this process may use.
+Each run has a core to itself, and two run at a time.
 """
 
 import argparse
 import math
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from launch import ROOT, measure, print_header, print_machine, print_row
+from launch import CORES, ROOT, measure, print_header, print_machine, print_row
 from targets import EPISODES, LIMIT_SECONDS, TARGETS
 
 LIBRARIES = {
@@ -31,11 +32,17 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     args = parser.parse_args()
     print_machine()
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     print_header(f"Mean return of {EPISODES} episodes", "Library", "Median seconds", "Each seed")
-    for task in args.tasks:
-        for library, command_for in LIBRARIES.items():
-            results = [time_run(*command_for(task, seed)) for seed in args.seeds]
+    cores = iter(sorted(os.sched_getaffinity(0)))
+    # A process inherits the core of the thread that starts it.
+    with ThreadPoolExecutor(min(2, CORES), initializer=lambda: os.sched_setaffinity(0, [next(cores)])) as pool:
+        rows = {
+            (task, library): [pool.submit(time_run, *command_for(task, seed)) for seed in args.seeds]
+            for task in args.tasks
+            for library, command_for in LIBRARIES.items()
+        }
+        for (task, library), runs in rows.items():
+            results = [run.result() for run in runs]
             middle = median(seconds for seconds, _ in results)
             each = (f"{seconds:.1f}" if seconds < math.inf else f"only {last:,.0f}" for seconds, last in results)
             shown = f"{middle:.1f}" if middle < math.inf else f"over {LIMIT_SECONDS}"
