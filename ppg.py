@@ -168,7 +168,7 @@ class Args:
     cuda: Free[bool] = True  # use a GPU if there is one
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     tf32: Free[bool] = True  # on a GPU, multiply matrices at a lower precision, which is faster
-    bf16: Free[bool] = True  # train a picture's CNN in bfloat16, if the CPU has it; never with Box actions
+    bf16: Free[bool] = True  # train the `nature` CNN in bfloat16, if the CPU has it; never with Box actions
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else the free cores; set it to repeat a run
 
     # -- Extras that need the package
@@ -794,11 +794,12 @@ class ImageEncoder(nn.Module):
         side = min(height, width)
         # Small grids often declare 0 to 255 but hold codes up to 10, so they are not taken for pictures.
         self.is_picture = side >= 32 and space.dtype == np.uint8 and space.high.max().item() == 255
-        self.bf16 = args.bf16 and HAS_BF16 and self.is_picture and args.encoder != "mlp"  # it holds 0 to 255 exactly
         is_standardized = args.norm_obs and not self.is_picture
         self.normalizer = Normalizer(channels, space.dtype, args.damp_rare) if is_standardized else None
 
         kind = args.encoder if args.encoder != "auto" else "nature" if side >= 36 else "small"
+        # bfloat16 holds a picture's 0 to 255 exactly. IMPALA's many layers would add up more of its rounding.
+        self.bf16 = args.bf16 and HAS_BF16 and self.is_picture and kind == "nature"
         self.convs = nn.Sequential(*conv_layers(kind, channels, side, args))
         self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.size = self.convs(torch.zeros(1, channels, height, width)).numel()
@@ -1132,7 +1133,7 @@ class CategoricalHead(nn.Module):
         logits = torch.unflatten(outputs, -1, self.shape)
         legal = step.get("legal", self.exists)  # the step has it if the environment offers a mask
         if legal is not None:
-            logits = logits.where(legal, -1e9)  # with -inf, the entropy's 0 * log 0 would be NaN
+            logits = logits.masked_fill(~legal, -1e9)  # with -inf, the entropy's 0 * log 0 would be NaN
         return Categorical(logits.log_softmax(-1))
 
 
@@ -2623,10 +2624,10 @@ class Episodes:
         episode = ended.cumsum(0) - ended
         slots = episode * num_envs + np.arange(num_envs)
         open_slots = ended.sum(0) * num_envs + np.arange(num_envs)  # of the episodes that go on
-        returns: np.ndarray = np.bincount(slots.ravel(), rewards.ravel(), minlength=open_slots.max() + 1)
-        lengths = np.bincount(slots[valid], minlength=len(returns))
-        returns[:num_envs] += self.returns
-        lengths[:num_envs] += self.lengths
+        in_order = np.append(slots[0], slots)  # what earlier rollouts have summed comes first
+        size = open_slots.max() + 1
+        returns = np.bincount(in_order, np.append(self.returns, rewards), size)
+        lengths = np.bincount(in_order, np.append(self.lengths, valid), size).astype(int)
         self.returns, self.lengths = returns[open_slots], lengths[open_slots]
         kept = ended & (self.is_whole | (episode > 0))
         self.is_whole |= ended.any(0)

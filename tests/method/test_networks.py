@@ -32,9 +32,9 @@ def test_every_space_trains_every_weight_with_legal_actions(script, obs, action,
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", [64, ppo.Tanh] * 2),
+        ("", [64, nn.Tanh] * 2),
         ("--mlp-layers 7 6 --activation relu --hidden-size 9", [7, nn.ReLU, 6, nn.ReLU]),
-        ("--mlp-layers 6 --layer-norm", [6, nn.LayerNorm, ppo.Tanh]),
+        ("--mlp-layers 6 --layer-norm", [6, nn.LayerNorm, nn.Tanh]),
         ("--preset robot", [512, nn.ELU, 256, nn.ELU, 128, nn.ELU]),
         ("--preset robot --hidden-size 9", [9, nn.ELU] * 2),
     ],
@@ -42,7 +42,7 @@ def test_every_space_trains_every_weight_with_legal_actions(script, obs, action,
 def test_layers(script, flags, expected):
     agent = Setup(script, flags).agent
     for layers in agent.actor, agent.critic:
-        assert [getattr(x, "out_features", type(x)) for x in layers] == expected
+        assert [getattr(x, "out_features", getattr(nn, type(x).__name__)) for x in layers] == expected
 
 
 @pytest.mark.parametrize(

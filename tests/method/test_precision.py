@@ -24,6 +24,7 @@ def dtypes_of_convs(agent, batch):
         ("discrete", "", True, torch.bfloat16),
         ("discrete", "", False, torch.float32),
         ("discrete", "--no-bf16", True, torch.float32),
+        ("discrete", "--encoder impala", True, torch.float32),
         ("box", "", True, torch.float32),
         ("mixed", "", True, torch.float32),
     ],
@@ -37,10 +38,9 @@ def test_only_a_discrete_policy_trains_its_cnn_in_bfloat16(script, monkeypatch, 
     assert {x.dtype for x in (batch["log_prob"], batch["value"], *setup.agent.parameters())} == {torch.float32}
 
 
-@pytest.mark.parametrize("encoder", ["nature", "impala"])
-def test_the_gradient_in_bfloat16_points_as_that_in_float32(script, monkeypatch, encoder):
+def test_the_gradient_in_bfloat16_points_as_that_in_float32(script, monkeypatch):
     monkeypatch.setattr(script.module, "HAS_BF16", True)
-    setup = Setup(script, RANDOM, f"--encoder {encoder}", {"obs": "picture", "action": "discrete"})
+    setup = Setup(script, RANDOM, {"obs": "picture", "action": "discrete"})
     batch, gradients = setup.batch(), []
     for is_training in True, False:
         loss, _ = script.module.ppo_loss(setup.agent.train(is_training), batch, setup.args)

@@ -97,7 +97,7 @@ def test_masks_and_bad_calls():
 
 
 def test_another_script_warns_or_refuses_and_names_the_one_that_trained(capsys):
-    run = edited(("}[args.activation]", '}["elu"]')).train(PPO.small(), PENDULUM, folder="run").path
+    run = edited(("kinds[args.activation]", 'kinds["elu"]')).train(PPO.small(), PENDULUM, folder="run").path
     own = import_script(run / "my_ppo.py").load_policy(run)
     assert "Warning" not in capsys.readouterr().err
     assert ppo.load_policy(run)(np.ones(3)) != own(np.ones(3)) and "run/my_ppo.py" in capsys.readouterr().err

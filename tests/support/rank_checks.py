@@ -15,7 +15,7 @@ import ppo_multigpu as multi
 
 ranks = multi.ranks
 RANK, WORLD_SIZE = ranks.rank, ranks.size
-RUN = SimpleNamespace(signal=0, compiled=lambda function: function)
+RUN = SimpleNamespace(threads=multi.Threads(), signal=0, compiled=lambda function: function)
 
 
 def own_share(*flags):
