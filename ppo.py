@@ -1640,7 +1640,8 @@ class Threads:
 
     def measure(self) -> None:
         """Add the time since the last reading to the phase's window. Once that is full, choose the phase's count."""
-        phase, now, reading = self.phase, time.monotonic(), cpu_seconds_of_others()
+        phase = self.phase
+        now, reading = time.monotonic(), cpu_seconds_of_others()
         self.elapsed[phase] += now - self.read_at
         self.taken[phase] += reading - self.last_reading
         self.read_at, self.last_reading = now, reading
