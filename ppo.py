@@ -108,6 +108,7 @@ class Args:
     norm_adv: bool = True  # standardise the advantages of each minibatch
     ent_coef: Amount = 0.01  # weight of the entropy bonus
     vf_coef: Amount = 0.5  # weight of the value loss; 0 leaves the critic untrained
+    bound_coef: Amount = 0.0  # weight of a penalty on a mean action that lies outside the Box
     max_grad_norm: Amount = 0.5  # clip the gradient to this norm; 0 turns clipping off
     clip_apart: bool = False  # clip the critic's layers on their own, so that a large policy gradient cannot slow them
     recompute_adv: bool = False  # estimate the advantages again before each epoch, with the critic as it then is
@@ -121,6 +122,7 @@ class Args:
     mlp_layers: tuple[Count, ...] = ()  # the widths of the actor's and the critic's layers; none: two of --hidden-size
     activation: Literal["tanh", "relu", "elu"] = "tanh"  # in those layers
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
+    bias_std: Amount = 0.0  # of their first layers' initial biases; with 0, LayerNorm starts blind to an input's size
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
     value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
@@ -132,6 +134,7 @@ class Args:
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
     damp_rare: bool = False  # keep that from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
+    pop_art: bool = False  # let that scale follow the recent returns, and convert the critic to it as it moves
     clip_reward: bool = False  # learn from the sign of the reward
     episodic_life: bool = False  # learn as if a drop in info["lives"] ended the episode
     mask_actions: bool = True  # take only legal actions, if the environment offers a mask
@@ -185,7 +188,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "continuous": dict(  # lambda can be low because the advantages are recomputed
         total_timesteps=1_000_000, num_steps=128, learning_rate=4e-4, gamma=0.99, final_gamma=0.995, gae_lambda=0.75,
         num_minibatches=8, update_epochs=10, target_kl=0.05, recompute_adv=True, ent_coef=0.003, init_log_std=None,
-        hidden_size=256, activation="relu", layer_norm=True, damp_rare=True,
+        hidden_size=256, activation="relu", layer_norm=True, bias_std=0.3, value_gain=0.0, clip_apart=True,
+        damp_rare=True, pop_art=True, bound_coef=0.01,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
@@ -202,6 +206,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_minibatches=4, update_epochs=5, adaptive_kl=0.01, target_kl=0.02,
         clip_vloss=True, ent_coef=0.01, vf_coef=2.0, max_grad_norm=1.0, clip_apart=True,
         mlp_layers=(512, 256, 128), activation="elu", value_gain=0.0, init_log_std=0.0, linear_std=True,
+        bias_std=0.3, pop_art=True,
     ),
     "game": dict(  # with tanh layers and a long horizon, agents that bootstrap at a short time limit go astray
         total_timesteps=1_000_000, learning_rate=1e-3, gamma=0.97, gae_lambda=0.8,
@@ -632,6 +637,8 @@ def make_mlp(widths: list[int], args: Args) -> nn.Sequential:
     for inputs, outputs in itertools.pairwise(widths):
         layers.append(init(nn.Linear(inputs, outputs)))
         layers.extend([nn.LayerNorm(outputs), Activation()] if args.layer_norm else [Activation()])
+    if layers and args.bias_std:
+        nn.init.normal_(layers.get_parameter("0.bias"), std=args.bias_std)
     return layers
 
 
@@ -842,6 +849,13 @@ class Statistics(nn.Module):
             self.nonzeros.add_(rows.count_nonzero(0))
             self.std.div_(torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1))
 
+    def fade(self, rows: Tensor) -> None:
+        """Call it before adding that many rows. The first half of all rows then has only a sixteenth of the weight."""
+        count, _, _, peak = self.moments
+        kept = 1 - 0.75 * rows / count.clamp(min=rows).clamp(min=1)
+        count *= kept
+        peak *= kept
+
     def forget_early_outliers(self, size: Tensor) -> Tensor:
         """A column's first variation has nothing to be judged by, so start it anew if the next is far smaller.
 
@@ -991,6 +1005,8 @@ class Actions(nn.Module):
             kind = "box" if isinstance(part, Box) else "choice"
             self.parts.append(ActionPart(part, next_column[kind]))
             next_column[kind] += math.prod(part.shape)
+        limits = [part.get_buffer("limits").reshape(2, -1) for part in self.parts if part.is_box]
+        self.limits = nn.Buffer(torch.cat([torch.zeros(2, 0), *limits], 1).float(), persistent=False)  # [2, D]
         self.is_index = isinstance(space, Discrete) and space == Discrete(space.n)
         is_vector = isinstance(space, Box) and space.dtype == np.float32 and len(space.shape) == 1
         self.is_unit_box = is_vector and bool((spaces[0].low == -1).all() and (spaces[0].high == 1).all())
@@ -1008,6 +1024,11 @@ class Actions(nn.Module):
         choices, rest = action.tensor_split([len(self.counts)], -1)
         codes = choices.unsqueeze(-1) == torch.arange(self.exists.shape[1], device=action.device)
         return torch.cat([codes.flatten(-2), rest], -1).float()
+
+    def overshoot(self, action: Tensor) -> Tensor:
+        """How far each Box entry lies beyond its bounds."""
+        entries = action[..., len(self.counts) :]
+        return entries - entries.clamp(self.limits[0], self.limits[1])
 
     def legal(self, mask: Any, count: int) -> Tensor:
         """[N, K, options], from the masks of `count` environments, each with those of all choices joined."""
@@ -1039,6 +1060,8 @@ class ActionPart(nn.Module):
             is_bounded = space.bounded_below & space.bounded_above & (low > -1e30) & (high < 1e30)
             centre = np.where(is_bounded, high / 2 + low / 2, np.clip(0, low + 1, high - 1))
             constants = dict(low=low, high=high, centre=centre, radius=np.where(is_bounded, high / 2 - low / 2, 1))
+            limits = np.where(is_bounded, -1, low - centre), np.where(is_bounded, 1, high - centre)
+            constants["limits"] = np.stack(limits)  # the bounds, as the agent sees them
             if self.dtype == torch.long:  # float64 cannot hold its largest bounds
                 constants.update(exact_low=space.low, exact_high=space.high)
         for name, x in constants.items():
@@ -1260,7 +1283,22 @@ def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
     """The rewards [T, N] that are learned from. Call it once a rollout, as the scaler learns from each call."""
     rewards = rollout["reward"] + rollout.get("extra_reward", 0)
     rewards = (rewards.sign() if args.clip_reward else rewards).float()
-    return agent.reward_scaler(rewards, rollout) if args.norm_reward else rewards
+    if not args.norm_reward:
+        return rewards
+    earlier_scale = agent.reward_scaler.scale
+    rewards = agent.reward_scaler(rewards, rollout, fades=args.pop_art)
+    if args.pop_art:
+        convert_critic(agent, rollout, earlier_scale / agent.reward_scaler.scale)
+    return rewards
+
+
+@torch.no_grad()
+def convert_critic(agent: Agent, rollout: Data, factor: Tensor) -> None:
+    """Keep the values' meaning as the reward scale moves (van Hasselt et al., 2016). After a leap they had none."""
+    factor = factor.where((factor > 0.2) & (factor < 5), 1)
+    for parameter in agent.value_layer.parameters():
+        parameter *= factor
+    rollout.update(value=factor * rollout["value"], next_value=factor * rollout["next_value"])
 
 
 class RewardScaler(nn.Module):
@@ -1277,7 +1315,11 @@ class RewardScaler(nn.Module):
         self.statistics = Statistics(1)
         self.is_inherited = False  # by --init-from, and not yet compared with this task
 
-    def forward(self, rewards: Tensor, rollout: Data) -> Tensor:
+    @property
+    def scale(self) -> Tensor:
+        return torch.max(self.statistics.std, self.statistics.peak / 10)
+
+    def forward(self, rewards: Tensor, rollout: Data, fades: bool = False) -> Tensor:
         statistics = self.statistics
         self.running_sum = self.running_sum * ~statistics.forget_early_outliers(rewards.abs().max())
         usual_size = statistics.spread.clamp(min=statistics.peak / 10).clamp(min=rewards.abs().median())
@@ -1292,9 +1334,10 @@ class RewardScaler(nn.Module):
             ratio = returns.abs().max() / torch.max(statistics.peak, statistics.spread)
             if not 1 / 30 < ratio < 30:  # this task's rewards are on another scale, so start anew
                 statistics.moments.zero_()
+        if fades:  # early returns can be a hundred times the later ones, whose differences would then be lost
+            statistics.fade(rollout["valid"].sum())
         statistics.add(returns[rollout["valid"]].unsqueeze(-1))
-        largest = torch.max(statistics.peak, rewards.abs().max())
-        return rewards / torch.max(statistics.std, largest / 10)
+        return rewards / torch.max(self.scale, rewards.abs().max() / 10)
 
 
 # ---- Algorithm -------------------------------------------------------------------------------------------------------
@@ -1364,6 +1407,8 @@ def ppo_loss(agent: Agent, batch: Data, args: Args) -> tuple[Tensor, Data]:
 
     entropy = policy.entropy()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    if args.bound_coef:  # beyond a bound all actions are clipped alike, so nothing else draws the mean back
+        loss = loss + args.bound_coef * agent.actions.overshoot(policy.mode).square().sum(-1)
     charted = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     charted |= dict(old_approx_kl=-log_ratio, approx_kl=ratio - 1 - log_ratio, clipfrac=ratio != clipped_ratio)
     return loss, charted
@@ -1554,6 +1599,18 @@ def value_metrics(batch: Data) -> dict[str, float]:
     metrics = {"charts/step_reward": rewards.mean().item(), "rollout/value_mean": values.mean().item()}
     if len(returns) > 1 and returns.var() > 1e-10:
         metrics["losses/explained_variance"] = (1 - (returns - values).var() / returns.var()).item()
+    return metrics
+
+
+def scale_metrics(agent: Agent, rollout: Data, args: Args) -> dict[str, float]:
+    """What rewards and observations are divided by, and the share of Box entries that were clipped."""
+    metrics = {"scales/reward": agent.reward_scaler.scale.item()} if args.norm_reward else {}
+    if normalizers := [x for x in agent.modules() if isinstance(x, Statistics) and hasattr(x, "observe")]:
+        stds = torch.cat([normalizer.std for normalizer in normalizers])
+        metrics |= {"scales/obs_smallest": stds.min().item(), "scales/obs_largest": stds.max().item()}
+    if agent.actions.dims and rollout["valid"].any():
+        is_clipped = agent.actions.overshoot(rollout["action"][rollout["valid"]]) != 0
+        metrics["rollout/clipped_actions"] = is_clipped.float().mean().item()
     return metrics
 
 
@@ -2310,6 +2367,7 @@ class Run:
             self.logs.add({tag: x for tag, x in more.items() if not tag.startswith("eval/")})  # `evaluate` charts those
             metrics |= more
         if self.global_step - self.logs.charted_at >= self.args.log_interval:
+            self.logs.add(scale_metrics(self.agent, rollout, self.args))
             self.logs.chart()
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_interval:
             self.save()
@@ -2353,6 +2411,8 @@ class Run:
         print(f"Trained {self.global_step:,} steps in {summary['seconds']:,.1f} s: {self.logs.status()}")
         if summary["train_return"] is None:
             print("If the episodes have no end of their own, give max_episode_steps in --env-kwargs.")
+        if HAS_PACKAGE:
+            onefile_rl.explain_stall(self)
         if not shares_simulator(self.args, self.family):
             self.env_cleanup.close()  # some environments allow only one at a time
         if self.args.eval_episodes:

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from onefile_rl.training.compiling import compiler as compiler
     from onefile_rl.training.hooks import make_hooks as make_hooks
     from onefile_rl.training.self_play import play_turns as play_turns
+    from onefile_rl.training.stalls import explain_stall as explain_stall
 else:
     MODULES = {
         "adapt_spaces": "formats.spaces",
         "compiler": "training.compiling",
+        "explain_stall": "training.stalls",
         "join_masks": "envs.masks",
         "load_policy": "policy.trained",
         "make_hooks": "training.hooks",

@@ -133,10 +133,35 @@ def test_rare_rewards_keep_their_ratio_from_one_rollout_to_the_next(script, step
     assert scaled(100) / scaled(25) == pytest.approx(4, rel=0.05)
 
 
+@given(seed=seeds, shrinkage=st.sampled_from([1, 30, 100]))
+def test_a_scale_that_fades_comes_to_follow_the_later_returns(script, seed, shrinkage):
+    torch.manual_seed(seed)
+    scaler = script.module.RewardScaler(0.0)
+    rollout = {"start": torch.zeros(5, 256).bool(), "valid": torch.ones(4, 256).bool()}
+    for size in [shrinkage] * 2 + [1] * 98:
+        scaler(size * torch.randn(4, 256), rollout, fades=True)
+    assert scaler.scale.item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.scripts("ppo", "ppo_multigpu", "ppg", "a2c_gae")
+def test_pop_art_keeps_what_the_values_mean(script):
+    setup = Setup(script, "--env-id Pendulum-v1 --pop-art --value-gain 1 --num-steps 16")
+    setup.rewards(setup.collect())
+    rollout = setup.collect()
+    earlier_scale = setup.agent.reward_scaler.scale
+    meant = {name: earlier_scale * rollout[name] for name in ("value", "next_value")}
+    setup.rewards(rollout)
+    scale = setup.agent.reward_scaler.scale
+    assert not 0.99 < scale / earlier_scale < 1.01
+    for values in rollout, script.module.with_values(setup.agent, rollout):
+        torch.testing.assert_close({name: scale * values[name] for name in meant}, meant, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize(("scale", "is_kept"), [(1000, False), (0.001, False), (2, True)])
 def test_inherited_statistics_stay_unless_the_rewards_are_on_another_scale(script, scale, is_kept):
-    source = train(script, GLITCHY, {"scale": scale})
-    new, fresh = (train(script, GLITCHY, *flags).checkpoint()["agent"] for flags in (["--init-from", source.path], []))
+    task = f"{GLITCHY} --no-pop-art"  # so that the statistics count every step
+    source = train(script, task, {"scale": scale})
+    new, fresh = (train(script, task, *flags).checkpoint()["agent"] for flags in (["--init-from", source.path], []))
     assert new["reward_scaler.statistics.moments"][0] == (192 if is_kept else 96)
     assert is_kept or new["reward_scaler.statistics.std"] == pytest.approx(fresh["reward_scaler.statistics.std"], 0.2)
     assert new["encoder.parts.obs.normalizer.moments"][0, 0] == 192

@@ -19,6 +19,8 @@ WORK = {
     "a2c_gae": "",
 }
 FASTER = "--learning-rate 5e-3"  # at the continuous preset's rate, a small error would stay within the tolerance
+FASTER += " --value-gain 1 --no-clip-apart"  # the presets differ in these
+WITHOUT_NEWER = "--no-pop-art --bias-std 0 --bound-coef 0"
 RANDOM = "--env-id probes:Random-v0"
 TASKS = {
     "mixed": (RANDOM, FASTER, {"action": "mixed", "max_episode_steps": 5}),
@@ -52,7 +54,8 @@ def test_each_gradient_and_the_run_that_they_make(script, task, monkeypatch):
     monkeypatch.setattr(torch.optim.Adam, "step", step)
     for folder, module in ("new", importlib.import_module(script.name)), ("old", released_module(script.name)):
         gradients.append([])
-        module.train(module.parse_args(words([SMALL, WORK[script.name], *TASKS[task], "--run-dir", folder])))
+        flags = SMALL, WORK[script.name], *TASKS[task], WITHOUT_NEWER if folder == "new" else ""
+        module.train(module.parse_args(words([*flags, "--run-dir", folder])))
     assert gradients[0]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
     assert_same_run(Folder("new"), Folder("old"))
@@ -63,7 +66,7 @@ def test_each_gradient_and_the_run_that_they_make(script, task, monkeypatch):
 def test_two_ranks(script):
     launcher = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     flags = SMALL, WORK[script.name], *TASKS["mixed"], "--lstm-size 4"
-    for folder, path in ("new", script.path), ("old", released_script(script.name)):
-        job = Job(SUPPORT / "torchrun.py", [launcher, path, *flags, "--run-dir", folder])
+    for folder, path, own in ("new", script.path, WITHOUT_NEWER), ("old", released_script(script.name), ""):
+        job = Job(SUPPORT / "torchrun.py", [launcher, path, *flags, own, "--run-dir", folder])
         assert job.wait() == 0, job.output
     assert_same_run(Folder("new"), Folder("old"))
