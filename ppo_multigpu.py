@@ -1642,9 +1642,9 @@ def value_metrics(batch: Data) -> dict[str, float]:
 def scale_metrics(agent: Agent, rollout: Data, args: Args) -> dict[str, float]:
     """What rewards and observations are divided by, and the share of Box entries that were clipped."""
     metrics = {"scales/reward": agent.reward_scaler.scale.item()} if args.norm_reward else {}
-    if stds := [x.std for x in agent.modules() if isinstance(x, Statistics) and hasattr(x, "observe")]:
-        metrics["scales/obs_smallest"] = torch.cat(stds).min().item()
-        metrics["scales/obs_largest"] = torch.cat(stds).max().item()
+    if normalizers := [x for x in agent.modules() if isinstance(x, Statistics) and hasattr(x, "observe")]:
+        stds = torch.cat([normalizer.std for normalizer in normalizers])
+        metrics |= {"scales/obs_smallest": stds.min().item(), "scales/obs_largest": stds.max().item()}
     if agent.actions.dims and rollout["valid"].any():
         is_clipped = agent.actions.overshoot(rollout["action"][rollout["valid"]]) != 0
         metrics["rollout/clipped_actions"] = is_clipped.float().mean().item()
