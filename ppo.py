@@ -65,7 +65,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-if HAS_PACKAGE := importlib.util.find_spec("onefile_rl"):  # only a flag or an unusual environment needs it
+if HAS_PACKAGE := importlib.util.find_spec("onefile_rl"):  # an ordinary run trains without it
     import onefile_rl
 
 Data = dict[str, Any]  # tensors by name; an entry may itself be such a dictionary
@@ -122,7 +122,7 @@ class Args:
     mlp_layers: tuple[Count, ...] = ()  # the widths of the actor's and the critic's layers; none: two of --hidden-size
     activation: Literal["tanh", "relu", "elu"] = "tanh"  # in those layers
     layer_norm: bool = False  # LayerNorm in the actor's and the critic's layers
-    bias_std: Amount = 0.0  # of their first layers' initial biases; with 0, LayerNorm starts blind to an input's size
+    bias_std: Amount = 0.0  # spread of the first layers' initial biases; with 0, LayerNorm hides an input's size
     lstm_size: Whole = 0  # 0 means no memory
     critic_obs: tuple[str, ...] = ()  # keys of a Dict observation that only the critic sees
     value_gain: Amount = 1.0  # the size of the critic's first outputs; 0 suits small, unscaled returns
@@ -134,7 +134,7 @@ class Args:
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
     damp_rare: bool = False  # keep that from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
-    pop_art: bool = False  # let that scale follow the recent returns, and convert the critic to it as it moves
+    pop_art: bool = False  # make --norm-reward follow the recent returns, and convert the critic as the scale moves
     clip_reward: bool = False  # learn from the sign of the reward
     episodic_life: bool = False  # learn as if a drop in info["lives"] ended the episode
     mask_actions: bool = True  # take only legal actions, if the environment offers a mask
@@ -849,10 +849,10 @@ class Statistics(nn.Module):
             self.nonzeros.add_(rows.count_nonzero(0))
             self.std.div_(torch.where(self.nonzeros > 0, (self.nonzeros / count).sqrt(), 1))
 
-    def fade(self, rows: Tensor) -> None:
-        """Call it before adding that many rows. The first half of all rows then has only a sixteenth of the weight."""
+    def fade(self, new_count: Tensor) -> None:
+        """Call it before adding that many rows. They then weigh four times their share, and an old peak shrinks too."""
         count, _, _, peak = self.moments
-        kept = 1 - 0.75 * rows / count.clamp(min=rows).clamp(min=1)
+        kept = 1 - 0.75 * new_count / count.clamp(min=new_count).clamp(min=1)
         count *= kept
         peak *= kept
 
@@ -1294,8 +1294,8 @@ def learning_rewards(agent: Agent, rollout: Data, args: Args) -> Tensor:
 
 @torch.no_grad()
 def convert_critic(agent: Agent, rollout: Data, factor: Tensor) -> None:
-    """Keep the values' meaning as the reward scale moves (van Hasselt et al., 2016). After a leap they had none."""
-    factor = factor.where((factor > 0.2) & (factor < 5), 1)
+    """Keep the values' meaning as the reward scale moves (van Hasselt et al., 2016)."""
+    factor = factor.where(factor < 5, 1)  # only a scale that starts anew falls so fast, and that would magnify noise
     for parameter in agent.value_layer.parameters():
         parameter *= factor
     rollout.update(value=factor * rollout["value"], next_value=factor * rollout["next_value"])
@@ -1313,6 +1313,7 @@ class RewardScaler(nn.Module):
         self.gamma = gamma
         self.running_sum = torch.tensor(0.0)  # not saved: a continued run starts new episodes
         self.statistics = Statistics(1)
+        self.known_size = torch.tensor(0.0)  # of the largest reward that has counted
         self.is_inherited = False  # by --init-from, and not yet compared with this task
 
     @property
@@ -1321,9 +1322,14 @@ class RewardScaler(nn.Module):
 
     def forward(self, rewards: Tensor, rollout: Data, fades: bool = False) -> Tensor:
         statistics = self.statistics
-        self.running_sum = self.running_sum * ~statistics.forget_early_outliers(rewards.abs().max())
+        was_outlier = statistics.forget_early_outliers(rewards.abs().max())
+        self.running_sum = self.running_sum * ~was_outlier
         usual_size = statistics.spread.clamp(min=statistics.peak / 10).clamp(min=rewards.abs().median())
         limited = limit_outliers(rewards.reshape(-1, 1), usual_size).view_as(rewards)
+        if fades:  # a rare prize is no outlier, even if the statistics have forgotten it
+            self.known_size = self.known_size * ~was_outlier
+            limited = rewards.where(rewards.abs() <= self.known_size, limited)
+            self.known_size = self.known_size.maximum(limited.abs().max())
         sums = []
         for reward, decay in zip(limited, self.gamma * ~rollout["start"][:-1], strict=True):
             self.running_sum = reward.addcmul(decay, self.running_sum)  # reward + decay * running_sum
@@ -1335,7 +1341,7 @@ class RewardScaler(nn.Module):
             if not 1 / 30 < ratio < 30:  # this task's rewards are on another scale, so start anew
                 statistics.moments.zero_()
         if fades:  # early returns can be a hundred times the later ones, whose differences would then be lost
-            statistics.fade(rollout["valid"].sum())
+            statistics.fade(rollout["valid"].sum() * (rewards.abs().max() > 0))
         statistics.add(returns[rollout["valid"]].unsqueeze(-1))
         return rewards / torch.max(self.scale, rewards.abs().max() / 10)
 
@@ -2411,8 +2417,6 @@ class Run:
         print(f"Trained {self.global_step:,} steps in {summary['seconds']:,.1f} s: {self.logs.status()}")
         if summary["train_return"] is None:
             print("If the episodes have no end of their own, give max_episode_steps in --env-kwargs.")
-        if HAS_PACKAGE:
-            onefile_rl.explain_stall(self)
         if not shares_simulator(self.args, self.family):
             self.env_cleanup.close()  # some environments allow only one at a time
         if self.args.eval_episodes:
@@ -2422,6 +2426,8 @@ class Run:
             write_atomically(self.folder / "summary.json", summary)
         for hook in self.hooks:
             hook.after_run()
+        if HAS_PACKAGE:
+            onefile_rl.explain_stall(self)
         return summary
 
     def report_evaluation(self) -> Data:

@@ -15,7 +15,8 @@ RANDOM = "--env-id probes:Random-v0"
 @clipped
 @pytest.mark.parametrize(("action", "flags"), [("mixed", "--clip-vloss --lstm-size 8"), ("discrete", ""), ("box", "")])
 def test_loss_equals_a_plain_one(script, action, flags):
-    setup = Setup(script, RANDOM, "--ent-coef 0.3 --vf-coef 0.7 --clip-coef 0.1", flags, {"action": action})
+    coefficients = "--ent-coef 0.3 --vf-coef 0.7 --clip-coef 0.1 --bound-coef 0"  # test_bounds.py has the last
+    setup = Setup(script, RANDOM, coefficients, flags, {"action": action})
     batch = setup.batch()
     keep = batch["valid"]
     torch.testing.assert_close(batch["log_prob"][keep], log_prob_and_entropy(setup.agent, batch)[0][keep])

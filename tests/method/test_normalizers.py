@@ -143,6 +143,19 @@ def test_a_scale_that_fades_comes_to_follow_the_later_returns(script, seed, shri
     assert scaler.scale.item() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("step_reward", [0.0, -0.01])
+def test_a_faded_scale_takes_a_known_prize_at_its_full_size(script, step_reward):
+    def scaled(prize):
+        rewards, start = torch.full((16, 4), step_reward), torch.zeros(17, 4).bool()
+        rewards[-1, 0], start[0] = prize, True
+        return scaler(rewards, {"start": start, "valid": torch.ones(16, 4).bool()}, fades=True)[-1, 0].item()
+
+    scaler = script.module.RewardScaler(0.99)
+    for prize in [100] * 12 + [step_reward] * 300:
+        scaled(prize)
+    assert scaled(100) * scaler.scale.item() == pytest.approx(100)  # so the critic is converted to what was applied
+
+
 @pytest.mark.scripts("ppo", "ppo_multigpu", "ppg", "a2c_gae")
 def test_pop_art_keeps_what_the_values_mean(script):
     setup = Setup(script, "--env-id Pendulum-v1 --pop-art --value-gain 1 --num-steps 16")
