@@ -853,7 +853,7 @@ class Statistics(nn.Module):
             new_variance, new_mean = torch.var_mean(rows - offset, 0, correction=0)
             own = torch.stack([own[0] + len(rows), offset.double() + new_mean, new_variance, rows.abs().amax(0)])
         for new_count, new_mean, new_variance, new_peak in ranks.stack(own):
-            share = new_count / (count + new_count).clamp(min=1)
+            share = new_count * (count + new_count).clamp(min=1).reciprocal()  # rounded as in ppo.py
             shift = new_mean - mean
             variance.copy_((1 - share) * (variance + share * shift.square()) + share * new_variance)
             mean += share * shift

@@ -43,6 +43,7 @@ def witnessed():
 def test_in_any_spaces_actions_are_legal_and_returns_are_true(script, kind, task, reward, lstm):
     TASK.update(task, reward=reward, log=Path(tempfile.mkdtemp(dir="."), "log"))
     flags = f"--vectorization {kind} --num-envs 2 --lstm-size {lstm} --hidden-size 4 --init-log-std 1"
+    flags += " --no-pop-art"  # so that the reward's statistics count every step
     folder = again(script, train(script, "--env-id Witness-v0 --total-timesteps 40", flags), "--total-timesteps 99")
     assert Counter(x[:2] for x in witnessed()) == Counter(map(tuple, folder.episodes()[:, 1:3].tolist()))
     assert folder.checkpoint()["agent"]["reward_scaler.statistics.moments"][0] == folder.step()

@@ -155,6 +155,7 @@ def test_it_starts_a_new_run_that_acts_as_it_did(name, opened):
     run, script = opened
     flags = {key: run.checkpoint()["args"][key] for key in ("env_id", "env_kwargs")}
     flags.update(learning_rate=0.0, total_timesteps=1, num_envs=4, num_steps=2, eval_episodes=0, cuda=False)
+    flags.update(pop_art=False)  # it would rescale the critic's last layer
     script.train(script.Args(init_from="run", run_dir="new", **flags))
     old, new = script.read_checkpoint("run"), Folder("new").checkpoint()
     assert new["is_adapted"] == old["is_adapted"] and 0 < new["global_step"] <= 8
