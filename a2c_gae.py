@@ -124,10 +124,12 @@ class Args:
     init_log_std: Annotated[float, (-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
     linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
+    ladder_steps: Interval | None = None  # for so many steps, each environment explores with its own boldness
 
     # -- Observations and rewards
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
-    damp_rare: bool = False  # keep that from magnifying a feature that is mostly 0, such as a contact force
+    norm_obs_until: Fraction = 1.0  # fix them after this share of the run, as their drift moves the policy unchecked
+    damp_rare: bool = False  # keep them from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     pop_art: bool = False  # make --norm-reward follow the recent returns, and convert the critic as the scale moves
     clip_reward: bool = False  # learn from the sign of the reward
@@ -396,6 +398,7 @@ class Envs:
         self.device = actions.zero.device
         self.num_envs = vector.num_envs
         self.parts = observed_parts(vector.single_observation_space)
+        self.extra_obs: Data = {}  # joins every observation, the final ones too
         mode = vector.metadata.get("autoreset_mode")
         if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
             raise EnvError(f'its metadata["autoreset_mode"] is {mode!r}, and not AutoresetMode.NEXT_STEP or SAME_STEP')
@@ -454,7 +457,8 @@ class Envs:
         return info["action_mask"] if "action_mask" in info else self.mask_method and self.mask_method()
 
     def tensors(self, obs: Any) -> Data:
-        return {key_of(path): as_tensor(reduce(getitem, path, obs), self.device) for path in self.parts}
+        parts = {key_of(path): as_tensor(reduce(getitem, path, obs), self.device) for path in self.parts}
+        return parts | self.extra_obs
 
     def column(self, x: Any, dtype: Any = float) -> Any:
         """A copy with one entry for each environment: a tensor if the simulator gives those, and else an array."""
@@ -572,7 +576,8 @@ class Agent(nn.Module):
         hidden = args.mlp_layers or [args.hidden_size or 64] * depth
         widths = [inputs, *hidden]
         self.actor = make_mlp(widths, args)
-        self.critic = make_mlp([inputs + self.critic_encoder.size, *hidden], args)
+        self.has_ladder = args.ladder_steps is not None
+        self.critic = make_mlp([inputs + self.critic_encoder.size + self.has_ladder, *hidden], args)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
         self.value_layer = init(nn.Linear(widths[-1], 1), gain=args.value_gain)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
@@ -581,6 +586,8 @@ class Agent(nn.Module):
         """The critic's outputs by name. The rollout records each."""
         if self.critic_encoder.size:  # --critic-obs joins only here, so that it cannot reach the actor or the memory
             features = torch.cat([features, self.critic_encoder(obs)], -1)
+        if self.has_ladder:  # the return to expect depends on the noise
+            features = torch.cat([features, obs.get("boldness", 0 * features[..., :1])], -1)
         return {"value": self.value_layer(self.critic(features)).squeeze(-1)}
 
     def features(self, step: Data) -> tuple[Tensor, Data]:
@@ -1132,9 +1139,16 @@ class GaussianHead(nn.Module):
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         if self.momentum:
-            last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
-            outputs = outputs + self.momentum * last_action
-        return Gaussian(outputs, self.linear_std.abs().log() if self.is_linear else self.log_std)
+            outputs = outputs + self.momentum * self.last_action(step).clamp(-1, 1)
+        log_std = self.linear_std.abs().log() if self.is_linear else self.log_std
+        if (boldness := step["obs"].get("boldness")) is not None:  # only in training: see `noise_ladder`
+            log_std = log_std + boldness
+            push = self.last_action(step).clamp(-3, 3)  # wider than the Box, so that it outlasts loud noise
+            outputs = outputs + boldness * (1 - self.momentum) * push
+        return Gaussian(outputs, log_std)
+
+    def last_action(self, step: Data) -> Tensor:
+        return step["last_action"][..., -self.size :] * ~step["start"].unsqueeze(-1)
 
 
 class Gaussian(NamedTuple):
@@ -1206,6 +1220,17 @@ def act(agent: Agent, step: Data) -> tuple[Data, Data]:
     return {"action": action, "log_prob": policy.log_prob(action), "features": features}, state
 
 
+def noise_ladder(envs: Envs, run: Run) -> Tensor:
+    """Each environment's boldness [N, 1], from 0 in the first to 1 in the last. Bold noise is louder and lasts longer.
+
+    Whatever noise a task needs, some environment has it. All boldness fades to 0, by midway at the latest.
+    """
+    duration = min(run.args.ladder_steps or 0, run.args.total_timesteps / 2)
+    strength = 1 - run.global_step / duration if run.global_step < duration else 0
+    strength *= math.sqrt(2 / max(2, envs.actions.dims))  # the noise of many joints adds up
+    return torch.linspace(0, strength, envs.num_envs, device=envs.device).unsqueeze(-1)
+
+
 def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data]:
     """Act for T steps. Returns the rollout buffer, and the state to go on from.
 
@@ -1216,6 +1241,8 @@ def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
     Where environments reset at once, `final_obs` and `final_state` [T, N, ...] are those of the steps that `ended`.
     """
+    if agent.has_ladder:
+        envs.extra_obs["boldness"] = envs.now["obs"]["boldness"] = noise_ladder(envs, run)
     first_state = state
     steps = []
     with torch.inference_mode():
@@ -1450,7 +1477,8 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
                 rewards = learning_rewards(agent, rollout, args)
                 batch = make_batch(rollout, rewards - run.progress["average_reward"], args)
                 metrics |= update(agent, optimizer, batch, args, run)
-                update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
+                if 1 - remaining < args.norm_obs_until:
+                    update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
 
             if args.average_reward_lr and batch["valid"].any():  # too low an estimate makes TD errors positive
                 td_error = batch["td_error"][batch["valid"]].mean().item()
@@ -1540,18 +1568,6 @@ def value_metrics(batch: Data) -> dict[str, float]:
     metrics = {"charts/step_reward": rewards.mean().item(), "rollout/value_mean": values.mean().item()}
     if len(returns) > 1 and returns.var() > 1e-10:
         metrics["losses/explained_variance"] = (1 - (returns - values).var() / returns.var()).item()
-    return metrics
-
-
-def scale_metrics(agent: Agent, rollout: Data, args: Args) -> dict[str, float]:
-    """What rewards and observations are divided by, and the share of Box entries that were clipped."""
-    metrics = {"scales/reward": agent.reward_scaler.scale.item()} if args.norm_reward else {}
-    if normalizers := [x for x in agent.modules() if isinstance(x, Statistics) and hasattr(x, "observe")]:
-        stds = torch.cat([normalizer.std for normalizer in normalizers])
-        metrics |= {"scales/obs_smallest": stds.min().item(), "scales/obs_largest": stds.max().item()}
-    if agent.actions.dims and rollout["valid"].any():
-        is_clipped = agent.actions.overshoot(rollout["action"][rollout["valid"]]) != 0
-        metrics["rollout/clipped_actions"] = is_clipped.float().mean().item()
     return metrics
 
 
@@ -1822,6 +1838,7 @@ def preset_flags(args: Args, source: Data) -> Data:
     network += " small_channels agent_index"
     if source:
         flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
+        flags["ladder_steps"] = None if source["args"].get("ladder_steps") is None else 0  # it has explored already
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
         if name in vars(args)["given"]:
             flags.pop(overridden, None)
@@ -2308,7 +2325,8 @@ class Run:
             self.logs.add({tag: x for tag, x in more.items() if not tag.startswith("eval/")})  # `evaluate` charts those
             metrics |= more
         if self.global_step - self.logs.charted_at >= self.args.log_interval:
-            self.logs.add(scale_metrics(self.agent, rollout, self.args))
+            if HAS_PACKAGE:
+                self.logs.add(onefile_rl.scale_metrics(self.agent, rollout, self.args))
             self.logs.chart()
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_interval:
             self.save()

@@ -140,10 +140,12 @@ class Args:
     init_log_std: Annotated[float, (-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
     linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
+    ladder_steps: Interval | None = None  # for so many steps, each environment explores with its own boldness
 
     # -- Observations and rewards
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
-    damp_rare: bool = False  # keep that from magnifying a feature that is mostly 0, such as a contact force
+    norm_obs_until: Fraction = 1.0  # fix them after this share of the run, as their drift moves the policy unchecked
+    damp_rare: bool = False  # keep them from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     pop_art: bool = False  # make --norm-reward follow the recent returns, and convert the critic as the scale moves
     clip_reward: bool = False  # learn from the sign of the reward
@@ -424,6 +426,7 @@ class Envs:
         self.device = actions.zero.device
         self.num_envs = vector.num_envs
         self.parts = observed_parts(vector.single_observation_space)
+        self.extra_obs: Data = {}  # joins every observation, the final ones too
         mode = vector.metadata.get("autoreset_mode")
         if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
             raise EnvError(f'its metadata["autoreset_mode"] is {mode!r}, and not AutoresetMode.NEXT_STEP or SAME_STEP')
@@ -482,7 +485,8 @@ class Envs:
         return info["action_mask"] if "action_mask" in info else self.mask_method and self.mask_method()
 
     def tensors(self, obs: Any) -> Data:
-        return {key_of(path): as_tensor(reduce(getitem, path, obs), self.device) for path in self.parts}
+        parts = {key_of(path): as_tensor(reduce(getitem, path, obs), self.device) for path in self.parts}
+        return parts | self.extra_obs
 
     def column(self, x: Any, dtype: Any = float) -> Any:
         """A copy with one entry for each environment: a tensor if the simulator gives those, and else an array."""
@@ -604,7 +608,8 @@ class Agent(nn.Module):
         self.actor = make_mlp(widths, args)
         critic_inputs = (inputs if args.arch == "dual" else widths[-1]) + self.critic_encoder.size
         critic_hidden = hidden if args.arch == "dual" or args.critic_obs else []
-        self.critic = make_mlp([critic_inputs, *critic_hidden], args)
+        self.has_ladder = args.ladder_steps is not None
+        self.critic = make_mlp([critic_inputs + self.has_ladder, *critic_hidden], args)
         self.arch = args.arch
         # Without a CNN or memory there are no weights below the critic, so there is nothing to double.
         is_doubled = args.arch == "dual" and (self.memory or self.encoder.has_cnn)
@@ -622,6 +627,8 @@ class Agent(nn.Module):
         x = features["for_critic"] if self.arch == "dual" else features["from_actor"].detach()
         if self.critic_encoder.size:  # --critic-obs joins only here, so that it cannot reach the actor or a memory
             x = torch.cat([x, self.critic_encoder(obs)], -1)
+        if self.has_ladder:  # the return to expect depends on the noise
+            x = torch.cat([x, obs.get("boldness", 0 * x[..., :1])], -1)
         return {"value": self.value_layer(self.critic(x)).squeeze(-1)}
 
     def aux_value(self, features: Data) -> Tensor:
@@ -1206,9 +1213,16 @@ class GaussianHead(nn.Module):
 
     def forward(self, outputs: Tensor, step: Data) -> Gaussian:
         if self.momentum:
-            last_action = step["last_action"][..., -self.size :].clamp(-1, 1) * ~step["start"].unsqueeze(-1)
-            outputs = outputs + self.momentum * last_action
-        return Gaussian(outputs, self.linear_std.abs().log() if self.is_linear else self.log_std)
+            outputs = outputs + self.momentum * self.last_action(step).clamp(-1, 1)
+        log_std = self.linear_std.abs().log() if self.is_linear else self.log_std
+        if (boldness := step["obs"].get("boldness")) is not None:  # only in training: see `noise_ladder`
+            log_std = log_std + boldness
+            push = self.last_action(step).clamp(-3, 3)  # wider than the Box, so that it outlasts loud noise
+            outputs = outputs + boldness * (1 - self.momentum) * push
+        return Gaussian(outputs, log_std)
+
+    def last_action(self, step: Data) -> Tensor:
+        return step["last_action"][..., -self.size :] * ~step["start"].unsqueeze(-1)
 
 
 class Gaussian(NamedTuple):
@@ -1294,6 +1308,17 @@ def act(agent: Agent, step: Data) -> tuple[Data, Data]:
     return {"action": action, "log_prob": policy.log_prob(action), "features": features}, state
 
 
+def noise_ladder(envs: Envs, run: Run) -> Tensor:
+    """Each environment's boldness [N, 1], from 0 in the first to 1 in the last. Bold noise is louder and lasts longer.
+
+    Whatever noise a task needs, some environment has it. All boldness fades to 0, by midway at the latest.
+    """
+    duration = min(run.args.ladder_steps or 0, run.args.total_timesteps / 2)
+    strength = 1 - run.global_step / duration if run.global_step < duration else 0
+    strength *= math.sqrt(2 / max(2, envs.actions.dims))  # the noise of many joints adds up
+    return torch.linspace(0, strength, envs.num_envs, device=envs.device).unsqueeze(-1)
+
+
 def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data]:
     """Act for T steps. Returns the rollout buffer, and the state to go on from.
 
@@ -1304,6 +1329,8 @@ def collect(agent: Agent, envs: Envs, state: Data, run: Run) -> tuple[Data, Data
     Rewards and observations are raw. `obs` is a dictionary of parts: {"obs": x}, or {"obs/KEY": x, ...} for a Dict.
     Where environments reset at once, `final_obs` and `final_state` [T, N, ...] are those of the steps that `ended`.
     """
+    if agent.has_ladder:
+        envs.extra_obs["boldness"] = envs.now["obs"]["boldness"] = noise_ladder(envs, run)
     first_state = state
     steps = []
     with torch.inference_mode():
@@ -1698,7 +1725,8 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
             with run.phase("update"):
                 rewards = learning_rewards(agent, rollout, args)
                 batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining), run)
-                update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
+                if 1 - remaining < args.norm_obs_until:
+                    update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
                 buffer.append(tree_map(Tensor.cpu, batch))  # the host has room for a whole policy phase
                 del buffer[: -args.n_iteration]  # a run may have stopped with a full one
 
@@ -1797,18 +1825,6 @@ def value_metrics(batch: Data) -> dict[str, float]:
     metrics = {"charts/step_reward": rewards.mean().item(), "rollout/value_mean": values.mean().item()}
     if len(returns) > 1 and returns.var() > 1e-10:
         metrics["losses/explained_variance"] = (1 - (returns - values).var() / returns.var()).item()
-    return metrics
-
-
-def scale_metrics(agent: Agent, rollout: Data, args: Args) -> dict[str, float]:
-    """What rewards and observations are divided by, and the share of Box entries that were clipped."""
-    metrics = {"scales/reward": agent.reward_scaler.scale.item()} if args.norm_reward else {}
-    if normalizers := [x for x in agent.modules() if isinstance(x, Statistics) and hasattr(x, "observe")]:
-        stds = torch.cat([normalizer.std for normalizer in normalizers])
-        metrics |= {"scales/obs_smallest": stds.min().item(), "scales/obs_largest": stds.max().item()}
-    if agent.actions.dims and rollout["valid"].any():
-        is_clipped = agent.actions.overshoot(rollout["action"][rollout["valid"]]) != 0
-        metrics["rollout/clipped_actions"] = is_clipped.float().mean().item()
     return metrics
 
 
@@ -2080,6 +2096,7 @@ def preset_flags(args: Args, source: Data) -> Data:
     network += " small_channels agent_index"
     if source:
         flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
+        flags["ladder_steps"] = None if source["args"].get("ladder_steps") is None else 0  # it has explored already
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
         if name in vars(args)["given"]:
             flags.pop(overridden, None)
@@ -2566,7 +2583,8 @@ class Run:
             self.logs.add({tag: x for tag, x in more.items() if not tag.startswith("eval/")})  # `evaluate` charts those
             metrics |= more
         if self.global_step - self.logs.charted_at >= self.args.log_interval:
-            self.logs.add(scale_metrics(self.agent, rollout, self.args))
+            if HAS_PACKAGE:
+                self.logs.add(onefile_rl.scale_metrics(self.agent, rollout, self.args))
             self.logs.chart()
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_interval:
             self.save()

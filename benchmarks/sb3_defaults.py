@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO with its defaults and VecNormalize, on one of EnvPool's DeepMind Control tasks.
+"""Stable-Baselines3's PPO with its defaults and VecNormalize, on a task of Gymnasium's or of EnvPool's.
 
 It takes our flags and writes enough of a run folder for tools/sweep.py and tools/plot.py. It cannot continue a run.
 """
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--run-dir", type=Path, required=True)
     args, _ = parser.parse_known_args()  # the flags that all of our runs share mean nothing here
     torch.set_num_threads(1)
-    env: Monitor = Monitor(Single(args.env_id, args.seed))
+    env: Monitor = Monitor(gym.make(args.env_id) if args.env_id in gym.registry else Single(args.env_id, args.seed))
     model = PPO("MlpPolicy", VecNormalize(DummyVecEnv([lambda: env])), seed=args.seed, device="cpu")
     start = time.perf_counter()
     model.learn(int(args.total_timesteps))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onefile_rl.policy.trained import load_policy as load_policy
     from onefile_rl.training.compiling import compiler as compiler
     from onefile_rl.training.hooks import make_hooks as make_hooks
+    from onefile_rl.training.scales import scale_metrics as scale_metrics
     from onefile_rl.training.self_play import play_turns as play_turns
     from onefile_rl.training.stalls import explain_stall as explain_stall
 else:
@@ -30,6 +31,7 @@ else:
         "merge_finals": "envs.finals",
         "migrate": "formats.checkpoints",
         "play_turns": "training.self_play",
+        "scale_metrics": "training.scales",
     }
 
     def __getattr__(name: str) -> Any:

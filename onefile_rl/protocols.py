@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -94,6 +94,7 @@ class Actions(Protocol):
     def dims(self) -> int: ...  # the number of Box entries
 
     def __call__(self, action: Tensor, convert: Callable[[Tensor], Any]) -> Any: ...  # as the environment takes it
+    def overshoot(self, action: Tensor) -> Tensor: ...  # how far each Box entry lies beyond its bounds
     def legal(self, mask: Any, count: int) -> Tensor: ...
 
 
@@ -102,10 +103,13 @@ class Agent(Protocol):
 
     @property
     def actions(self) -> Actions: ...
+    @property
+    def reward_scaler(self) -> Any: ...  # only its `scale` is used
 
     def __call__(self, step: Data) -> tuple[Any, Any, Data]: ...  # the policy, the features and the next state
     def values(self, features: Any, obs: Data) -> Data: ...
     def initial_state(self, num_envs: int) -> Data: ...
+    def modules(self) -> Iterator[Any]: ...
     def eval(self) -> Any: ...
     def state_dict(self) -> Data: ...
     def load_state_dict(self, state_dict: Data) -> Any: ...

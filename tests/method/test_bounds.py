@@ -27,7 +27,7 @@ def test_the_penalty_is_on_what_lies_beyond_a_real_bound(script):
 
 
 def test_the_share_of_clipped_actions_and_the_scales_are_charted(script):
-    flags = "--env-id Pendulum-v1 --num-envs 8 --num-steps 250 --total-timesteps 1 --init-log-std 0"
+    flags = "--env-id Pendulum-v1 --num-envs 8 --num-steps 250 --total-timesteps 1 --init-log-std 0 --ladder-steps 0"
     run = train(script, flags, "--log-interval 0")
     weights = run.checkpoint()["agent"]
     stds = weights["encoder.parts.obs.normalizer.std"]

@@ -25,7 +25,13 @@ def test_pendulum(script):
 
 def test_momentum_explores_the_mountain(script):
     run = script.train("--env-id MountainCarContinuous-v0 --action-momentum 0.95 --total-timesteps 60000 --no-cuda")
-    assert run.json("summary")["train_return"] > 85  # without the flag the car never reaches the goal, and gets 0
+    assert run.json("summary")["train_return"] > 85  # with plain noise the car never reaches the goal, and gets 0
+
+
+@pytest.mark.scripts("ppo")
+def test_the_preset_explores_the_mountain(script):
+    run = script.train("--env-id MountainCarContinuous-v0 --total-timesteps 150000 --no-cuda")
+    assert run.json("summary")["eval_return"] > 85
 
 
 @pytest.mark.parametrize(

@@ -221,3 +221,10 @@ def test_an_outlier_in_a_signal_that_has_only_been_zero_is_forgotten(script, cop
         return [*normalizer(torch.tensor([0.0, 1])).tolist(), scaled.max().item()]
 
     assert scales(1e9) == pytest.approx(scales(0), rel=0.15, abs=0.1)
+
+
+@pytest.mark.parametrize(("share", "rollouts"), [(0, 0), (0.3, 2), (1, 4)])
+def test_observations_are_counted_for_the_given_share_of_the_run(script, share, rollouts):
+    flags = f"--env-id Pendulum-v1 --num-envs 2 --num-steps 8 --total-timesteps 64 --norm-obs-until {share}"
+    count, *_ = train(script, flags).checkpoint()["agent"]["encoder.parts.obs.normalizer.moments"]
+    assert count.tolist() == [16 * rollouts] * 3

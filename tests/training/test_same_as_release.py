@@ -20,7 +20,7 @@ WORK = {
 }
 FASTER = "--learning-rate 5e-3"  # at the continuous preset's rate, a small error would stay within the tolerance
 FASTER += " --value-gain 1 --no-clip-apart"  # the presets differ in these
-WITHOUT_NEWER = "--no-pop-art --bias-std 0 --bound-coef 0"
+WITHOUT_NEWER = "--no-pop-art --bias-std 0 --bound-coef 0 --ladder-steps None --norm-obs-until 1"
 RANDOM = "--env-id probes:Random-v0"
 TASKS = {
     "mixed": (RANDOM, FASTER, {"action": "mixed", "max_episode_steps": 5}),
