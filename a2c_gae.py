@@ -96,10 +96,11 @@ class Args:
 
     # -- Algorithm
     num_envs: Count = 16  # environments stepped together
-    num_steps: Count = 16  # steps per environment in a rollout
+    num_steps: Count = 32  # steps per environment in a rollout
     learning_rate: Amount = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     adam_beta1: Annotated[float, (0, 0.9999)] = 0.0  # Adam's momentum; 0 makes it close to RMSprop
+    adam_eps: Annotated[float, (1e-12, 1)] = 1e-5  # gradients below this take smaller steps; `discrete` has 3e-4
     gamma: Fraction = 0.99  # discount
     gae_lambda: Fraction = 0.95  # 0 gives one-step TD advantages, 1 gives n-step returns
     average_reward_lr: Fraction = 0.0  # above 0, learn the reward rate and subtract it from every reward
@@ -181,10 +182,11 @@ class Args:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "discrete": {},
+    "discrete": dict(adam_eps=3e-4),  # or the tiny gradients of a solved task would walk the policy away from it
     "continuous": dict(
         total_timesteps=1_000_000, num_envs=32, num_steps=8, learning_rate=1e-3, gamma=0.95, gae_lambda=0.9,
         ent_coef=0.0, init_log_std=-0.5, activation="relu", layer_norm=True,
+        bias_std=0.3, value_gain=0.0, pop_art=True, bound_coef=0.01, ladder_steps=200_000,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=16, num_steps=5, learning_rate=7e-4, gamma=0.99, gae_lambda=1.0,
@@ -196,7 +198,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         mlp_layers=(512, 256, 128), activation="elu", init_log_std=0.0,
     ),
     "game": dict(  # with tanh layers and a long horizon, agents that bootstrap at a short time limit go astray
-        total_timesteps=1_000_000, gamma=0.97, gae_lambda=0.8,
+        total_timesteps=1_000_000, num_steps=16, gamma=0.97, gae_lambda=0.8,
         hidden_size=128, activation="relu", layer_norm=True,
     ),
     "turns": dict(  # a low lambda spares a move the luck of all later ones
@@ -1456,7 +1458,7 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
         args = run.args  # with the preset, or the stored run's flags, filled in
         agent = Agent(*run.spaces, args).to(run.device)
         betas = args.adam_beta1, 0.999
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, betas, eps=1e-5, fused=True)
+        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, betas, eps=args.adam_eps, fused=True)
         run.restore(agent, optimizer=optimizer)  # whatever is named here is also saved
         if args.eval_only:
             return run.report_evaluation()

@@ -200,8 +200,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "discrete": {},
     "continuous": dict(  # lambda can be low because the advantages are recomputed
         total_timesteps=1_000_000, learning_rate=6e-4, gamma=0.99, final_gamma=0.999, gae_lambda=0.75,
-        e_policy=8, e_value=8, num_aux_rollouts=8, recompute_adv=True, ent_coef=0.003, init_log_std=-0.7,
+        e_policy=8, e_value=8, num_aux_rollouts=8, recompute_adv=True, ent_coef=0.003, init_log_std=None,
         hidden_size=128, activation="relu", layer_norm=True,
+        bias_std=0.3, value_gain=0.0, pop_art=True, bound_coef=0.01, ladder_steps=200_000,
     ),
     "atari": dict(
         total_timesteps=10_000_000, num_envs=8, num_steps=128, learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95,
@@ -218,6 +219,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_minibatches=4, e_policy=5, e_value=5, adaptive_kl=0.01, ent_coef=0.01, max_grad_norm=1.0,
         n_iteration=8, e_auxiliary=1, num_aux_rollouts=1024,
         mlp_layers=(512, 256, 128), activation="elu", init_log_std=0.0,
+        bias_std=0.3, value_gain=0.0, pop_art=True, norm_obs_until=0.1,
     ),
     "game": dict(  # with tanh layers and a long horizon, agents that bootstrap at a short time limit go astray
         total_timesteps=1_000_000, gamma=0.97, gae_lambda=0.8,

@@ -31,7 +31,7 @@ OWN = {
     "a2c_gae.py": """__doc__ Args.__doc__ Args.preset Args.total_timesteps Args.num_steps Args.gamma Args.gae_lambda
         Args.num_minibatches Args.update_epochs Args.clip_coef Args.clip_vloss Args.target_kl Args.norm_adv
         Args.ent_coef Args.recompute_adv Args.final_gamma Args.adaptive_kl Args.adam_beta1 Args.average_reward_lr
-        Args.log_interval PRESETS check_flags diagnose make_batch minibatches ppo_loss a2c_loss update
+        Args.adam_eps Args.log_interval PRESETS check_flags diagnose make_batch minibatches ppo_loss a2c_loss update
         with_scheduled_gamma adapt_rate train select""",
 }
 

@@ -15,7 +15,7 @@ def test_the_penalty_is_on_what_lies_beyond_a_real_bound(script):
         args = script.module.replace(setup.args, bound_coef=bound_coef)
         return getattr(script.module, LOSSES.get(script.name, "ppo_loss"))(setup.agent, batch, args)[0]
 
-    setup = Setup(script, RANDOM, {"action": "box"})  # two bounds, none, a lower one, and two
+    setup = Setup(script, RANDOM, "--ladder-steps 0", {"action": "box"})  # two bounds, none, a lower one, and two
     batch = setup.batch()
     nn.init.zeros_(setup.agent.policy_layer.weight)
     for mean, squares in (0.9, 0), (3, 2 * 2**2), (-4, 3 * 3**2):

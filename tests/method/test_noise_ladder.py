@@ -49,9 +49,10 @@ def test_the_critic_knows_the_noise_and_assumes_none_outside_training(script):
 
 def test_evaluation_and_fine_tuning_have_the_plain_noise(script):
     flags = "--env-id Pendulum-v1 --num-envs 8 --num-steps 100 --total-timesteps 1 --learning-rate 0 --log-interval 0"
+    flags += " --no-norm-obs"
     bold = train(script, flags, "--ladder-steps 100 --init-log-std -1 --eval-episodes 2")
-    tuned = train(script, flags, "--init-from", bold.path, "--eval-episodes 2 --no-norm-reward")
+    tuned = train(script, flags, "--init-from", bold.path, "--eval-episodes 2")
     plain_entropy = -1 + 0.5 * math.log(2 * math.pi * math.e)
     assert bold.chart("losses/entropy")[-1, 1] == pytest.approx(plain_entropy + 0.5, abs=0.01)
     assert tuned.chart("losses/entropy")[-1, 1] == pytest.approx(plain_entropy, abs=0.01)
-    assert tuned.json("eval")["returns"] == pytest.approx(bold.json("eval")["returns"], rel=0.01)
+    assert tuned.json("eval")["returns"] == pytest.approx(bold.json("eval")["returns"])

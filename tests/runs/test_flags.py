@@ -169,7 +169,8 @@ def test_ranges_and_combinations_and_that_checking_makes_no_folder(script):
     bad = dict.fromkeys("total_timesteps num_envs num_steps hidden_size eval_max_steps num_threads".split(), [0])
     bad |= dict.fromkeys("num_minibatches update_epochs e_policy n_iteration num_aux_rollouts".split(), [0])
     bad |= dict(n_aux_grad_accum=[0], gamma=[-1, 2], gae_lambda=[-1, 2], init_log_std=[-21, 21])
-    bad |= dict(adam_beta1=[-1, 1], average_reward_lr=[-1, 2], sync_frac=[0, 2], dist_timeout=[0, 1e7])
+    bad |= dict(adam_beta1=[-1, 1], adam_eps=[0, 2])
+    bad |= dict(average_reward_lr=[-1, 2], sync_frac=[0, 2], dist_timeout=[0, 1e7])
     for name, default in asdict(script.module.Args()).items():
         for value in bad.get(name, [-1] if type(default) in (int, float) else []):
             with pytest.raises(UsageError, match=f"--{name.replace('_', '-')} must be"):

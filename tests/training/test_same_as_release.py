@@ -19,14 +19,14 @@ WORK = {
     "a2c_gae": "",
 }
 FASTER = "--learning-rate 5e-3"  # at the continuous preset's rate, a small error would stay within the tolerance
-FASTER += " --value-gain 1 --no-clip-apart"  # the presets differ in these
+FASTER += " --value-gain 1 --no-clip-apart --init-log-std -0.7"  # the presets differ in these
 WITHOUT_NEWER = "--no-pop-art --bias-std 0 --bound-coef 0 --ladder-steps None --norm-obs-until 1"
 RANDOM = "--env-id probes:Random-v0"
 TASKS = {
     "mixed": (RANDOM, FASTER, {"action": "mixed", "max_episode_steps": 5}),
     "discrete": ("--env-id CartPole-v1", {"max_episode_steps": 15}),
     "nested-lstm": (RANDOM, "--lstm-size 4", {"obs": "nested", "action": "multi-discrete", "max_episode_steps": 5}),
-    "robot": ("--env-id Pendulum-v1 --preset robot", {"max_episode_steps": 10}),
+    "robot": ("--env-id Pendulum-v1 --preset robot --value-gain 0", {"max_episode_steps": 10}),
     "envpool": ("--env-id Pendulum-v1 --vectorization envpool", FASTER, {"max_episode_steps": 10}),
     "pong": ("--env-id ALE/Pong-v5 --num-envs 2 --total-timesteps 24", {"max_episode_steps": 6}),
 }
