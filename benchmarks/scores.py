@@ -20,13 +20,28 @@ PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 1
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
 FRESH, FRESH_FOR_A2C = "--seeds 21 22 23", "--seeds 14 15 16 17 18"  # they took no part in choosing `continuous`
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts
+FORTY = " ".join(map(str, range(301, 341)))  # to count how often a run unlearns its task
 WALKERS = "env-id=HalfCheetah-v5,Hopper-v5,Walker2d-v5"
 MUJOCO = f"{WALKERS},Ant-v5,Humanoid-v5,Swimmer-v5"
-UNSEEN = "FingerSpin-v1 ReacherHard-v1 BallInCupCatch-v1 FishUpright-v1 WalkerWalk-v1 QuadrupedWalk-v1".split()
-HELD_OUT = f"{THREE} --grid env-id={','.join(UNSEEN)}"  # tune no preset on these tasks, nor on their relatives
-SUITE = "--vectorization envpool --total-timesteps 3e5"
-EARLIER = "--hidden-size 128 --learning-rate 6e-4 --final-gamma 0.999 --target-kl None --init-log-std -0.7"
-EARLIER += " --no-damp-rare"  # the `continuous` preset of version 0.2.0
+CONTROL_SUITE = (  # tune no preset on these tasks, nor on BipedalWalker
+    "AcrobotSwingup-v1,FingerTurnHard-v1,FishSwim-v1,HopperStand-v1,"
+    "SwimmerSwimmer6-v1,PendulumSwingup-v1,QuadrupedRun-v1"
+)
+HELD_OUT = {
+    "box2d": ("BipedalWalker-v3", "--total-timesteps 3e5"),
+    "suite": (CONTROL_SUITE, "--total-timesteps 3e5 --vectorization envpool"),
+}
+RELEASE = "runs/scores/release"  # version 0.3.0
+TRAINERS = {"preset": "ppo.py", "0.3.0": f"{RELEASE}/ppo.py --exp-name 0.3.0", "sb3": "benchmarks/sb3_defaults.py"}
+INVENTORY = "--env-id examples.inventory:Inventory"
+SPARSE = {"car": "--env-id MountainCarContinuous-v0", "spin": "--env-id FingerSpin-v1 --vectorization envpool"}
+LADDERS = {"preset": "", "no-ladder": "--ladder-steps None"}
+DEFENCES = LADDERS | {
+    "no-pop-art": "--no-pop-art",
+    "no-bound": "--bound-coef 0",
+    "no-bias": "--bias-std 0",
+    "plain-critic": "--value-gain 1 --no-clip-apart",
+}
 ABLATIONS = {
     "preset": "",
     "no-recompute": "--no-recompute-adv",
@@ -64,9 +79,19 @@ TABLES = {
         "far-sighted": f"{FRESH} -- ppo.py --compile --env-id Swimmer-v5 --gamma 0.9999 --gae-lambda 0.99",
     },
     "held-out": {
-        "preset": f"{HELD_OUT} -- ppo.py {SUITE}",
-        "0.2.0": f"{HELD_OUT} -- ppo.py {SUITE} --exp-name 0.2.0 {EARLIER}",
-        "sb3": f"{HELD_OUT} -- benchmarks/sb3_defaults.py --total-timesteps 3e5",
+        f"{name}/{family}": f"--seeds 31 32 33 --grid env-id={tasks} -- {trainer} {flags}"
+        for name, trainer in TRAINERS.items()
+        for family, (tasks, flags) in HELD_OUT.items()
+    },
+    "hard": {
+        "inventory": f"{FRESH} -- ppo.py {INVENTORY}",
+        "car": f"{FRESH} -- ppo.py {SPARSE['car']}",
+        "spin": f"{FRESH} -- ppo.py {SPARSE['spin']} --total-timesteps 5e5",
+    },
+    "defences": {
+        f"{name}/{task}": f"{THREE} -- ppo.py {task_flags} --total-timesteps 2e5 --exp-name {name} {flags}"
+        for task, task_flags in (SPARSE | {"inventory": INVENTORY}).items()
+        for name, flags in (LADDERS if task in SPARSE else DEFENCES).items()
     },
     "ablation": {
         name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --exp-name {name} {flags}"
@@ -82,7 +107,7 @@ TABLES = {
         "classic": f"{THREE} --grid env-id=CartPole-v1,Acrobot-v1 -- a2c_gae.py",
         "pendulum": f"{FRESH_FOR_A2C} -- a2c_gae.py --env-id Pendulum-v1 --stagger",
         "doorkey": f"{THREE} -- a2c_gae.py --env-id minigrid:MiniGrid-DoorKey-5x5-v0 --total-timesteps 1.5e5",
-        "memory": f"{THREE} --grid lstm-size=0,64 -- a2c_gae.py --env-id tests.support.probes:BlindCartPole-v0",
+        "memory": f"--seeds {FORTY} -- a2c_gae.py --env-id tests.support.probes:BlindCartPole-v0 --lstm-size 64",
     },
     "minatar": {
         "breakout": f"{THREE} --grid init=ppg,orthogonal -- ppg.py --env-id {MINATAR}/Breakout-v1 {PIXELS} {PHASIC}",
@@ -107,9 +132,9 @@ TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc
 # The tables that also compare across tasks, and the returns that count as 0 and 1 there.
 RANGES = {
     "ablation": "HalfCheetah-v5=0:6000 Hopper-v5=0:3500 Walker2d-v5=0:5000",
-    "held-out": " ".join(f"{task}=0:1000" for task in UNSEEN),
+    "held-out": " ".join(["BipedalWalker-v3=-100:300", *(f"{task}=0:1000" for task in CONTROL_SUITE.split(","))]),
 }
-WINDOWS = {"held-out": "--window 10%"}  # 100 episodes would be a third of such a run
+WINDOWS = dict.fromkeys(["held-out", "hard", "defences"], "--window 10%")  # 100 episodes may be a third of such a run
 
 
 def python(command: str) -> None:
@@ -122,6 +147,12 @@ def prepare_recipes() -> None:
         subprocess.run(f"patch -o {COPIES}/{recipe}.py ppo.py recipes/{recipe}.patch".split(), cwd=ROOT, check=True)
     task = "--env-id examples.hidden_speeds:make --total-timesteps 3e5 --seed 0"
     python(f"{COPIES}/distillation.py {task} --run-dir {COPIES}/teacher {COMMON}")
+
+
+def prepare_release() -> None:
+    archive = subprocess.check_output(["git", "archive", "0445670"], cwd=ROOT)
+    (ROOT / RELEASE).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", ROOT / RELEASE], input=archive, check=True)
 
 
 def report(name: str, stem: str, options: str = "") -> None:
@@ -141,6 +172,8 @@ def main() -> None:
     for name in names:
         if name == "recipes":
             prepare_recipes()
+        if name == "held-out":
+            prepare_release()
         for sweep, arguments in TABLES[name].items():
             python(f"tools/sweep.py --out runs/scores/{name}/{sweep} {arguments} {COMMON}")
         for folder, flags in ON_TWO_RANKS.get(name, {}).items():
