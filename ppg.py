@@ -140,12 +140,12 @@ class Args:
     init_log_std: Annotated[float, (-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
     linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
-    ladder_steps: Interval | None = None  # for so many steps, each environment explores with its own boldness
+    ladder_steps: Interval | None = None  # for this long, some environments get bolder noise in Box actions
 
     # -- Observations and rewards
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
-    norm_obs_until: Fraction = 1.0  # fix them after this share of the run, as their drift moves the policy unchecked
-    damp_rare: bool = False  # keep them from magnifying a feature that is mostly 0, such as a contact force
+    norm_obs_until: Fraction = 1.0  # freeze the observations' statistics after this share of the run
+    damp_rare: bool = False  # keep --norm-obs from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     pop_art: bool = False  # make --norm-reward follow the recent returns, and convert the critic as the scale moves
     clip_reward: bool = False  # learn from the sign of the reward
@@ -611,14 +611,15 @@ class Agent(nn.Module):
         critic_inputs = (inputs if args.arch == "dual" else widths[-1]) + self.critic_encoder.size
         critic_hidden = hidden if args.arch == "dual" or args.critic_obs else []
         self.has_ladder = args.ladder_steps is not None
-        self.critic = make_mlp([critic_inputs + self.has_ladder, *critic_hidden], args)
+        critic_widths = [critic_inputs + self.has_ladder, *critic_hidden]
+        self.critic = make_mlp(critic_widths, args)
         self.arch = args.arch
         # Without a CNN or memory there are no weights below the critic, so there is nothing to double.
         is_doubled = args.arch == "dual" and (self.memory or self.encoder.has_cnn)
         self.value_encoder = Encoder(observation_space, args) if is_doubled else None
         self.value_memory = Memory(self.memory.cell.input_size, args.lstm_size) if is_doubled and self.memory else None
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=args.value_gain)
+        self.value_layer = init(nn.Linear(critic_widths[-1], 1), gain=args.value_gain)
         self.aux_layer = init(nn.Linear(widths[-1], 1), gain=1.0)
         self.reward_scaler = RewardScaler(min(args.gamma, 0.99))  # OpenAI's PPG scales with 0.99, whatever --gamma is
         if args.init == "ppg":
@@ -1219,7 +1220,7 @@ class GaussianHead(nn.Module):
         log_std = self.linear_std.abs().log() if self.is_linear else self.log_std
         if (boldness := step["obs"].get("boldness")) is not None:  # only in training: see `noise_ladder`
             log_std = log_std + boldness
-            push = self.last_action(step).clamp(-3, 3)  # wider than the Box, so that it outlasts loud noise
+            push = self.last_action(step).clamp(-3, 3)  # loud noise would soon reverse a push clipped to the Box
             outputs = outputs + boldness * (1 - self.momentum) * push
         return Gaussian(outputs, log_std)
 
@@ -1311,9 +1312,9 @@ def act(agent: Agent, step: Data) -> tuple[Data, Data]:
 
 
 def noise_ladder(envs: Envs, run: Run) -> Tensor:
-    """Each environment's boldness [N, 1], from 0 in the first to 1 in the last. Bold noise is louder and lasts longer.
+    """Each environment's boldness [N, 1]: bold noise is louder and lasts longer, so it finds what plain noise misses.
 
-    Whatever noise a task needs, some environment has it. All boldness fades to 0, by midway at the latest.
+    The first environment has none, and the last has up to 1. All of it fades, by midway at the latest.
     """
     duration = min(run.args.ladder_steps or 0, run.args.total_timesteps / 2)
     strength = 1 - run.global_step / duration if run.global_step < duration else 0
@@ -1672,6 +1673,13 @@ def adapt_rate(rate: float, kl: float, target: float) -> float:
     return rate
 
 
+def convert_buffer(buffer: list[Data], factor: float) -> None:
+    """Its returns follow the reward scale as `convert_critic` does, or the auxiliary phase would undo that."""
+    if factor < 5:
+        for batch in buffer:
+            batch["return"] = factor * batch["return"]
+
+
 @contextmanager
 def keep_buffer(run: Run) -> Iterator[list[Data]]:
     """The batches of the present policy phase. They can take gigabytes, so they are saved only as the run stops.
@@ -1725,7 +1733,10 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
             with run.phase("rollout"):
                 rollout, state = collect(agent, envs, state, run)
             with run.phase("update"):
+                earlier_scale = agent.reward_scaler.scale
                 rewards = learning_rewards(agent, rollout, args)
+                if args.pop_art:
+                    convert_buffer(buffer, (earlier_scale / agent.reward_scaler.scale).item())
                 batch, losses = update(agent, optimizer, rollout, rewards, with_scheduled_gamma(args, remaining), run)
                 if 1 - remaining < args.norm_obs_until:
                     update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
@@ -2098,7 +2109,8 @@ def preset_flags(args: Args, source: Data) -> Data:
     network += " small_channels agent_index"
     if source:
         flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
-        flags["ladder_steps"] = None if source["args"].get("ladder_steps") is None else 0  # it has explored already
+        has_ladder = source["args"].get("ladder_steps") is not None
+        flags["ladder_steps"] = 0 if has_ladder else None  # 0 gives plain noise, and keeps the critic's input
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
         if name in vars(args)["given"]:
             flags.pop(overridden, None)
@@ -2454,6 +2466,7 @@ class Run:
         budget = max(self.args.total_timesteps, min(self.global_step, earlier))  # steps cannot be taken back
         self.args = replace(self.args, total_timesteps=budget)
         has_schedule = self.args.anneal_lr or getattr(self.args, "final_gamma", None) is not None
+        has_schedule |= bool(self.args.ladder_steps) or self.args.norm_obs_until < 1
         if has_schedule and self.global_step and budget != earlier:
             self.progress["earlier_budgets"].append(earlier)
             print(f"Note: the budget was {earlier:,}, so the schedule is now {self.global_step / budget:.0%} through.")

@@ -134,12 +134,12 @@ class Args:
     init_log_std: Annotated[float, (-20, 20)] | None = -1.0  # noise for Box actions; None: by their number
     linear_std: bool = False  # learn that noise's deviation and not its log, so that it can shrink much faster
     action_momentum: Fraction = 0.0  # add this share of the last Box action to the next, so that noise builds up
-    ladder_steps: Interval | None = None  # for so many steps, each environment explores with its own boldness
+    ladder_steps: Interval | None = None  # for this long, some environments get bolder noise in Box actions
 
     # -- Observations and rewards
     norm_obs: bool = True  # standardise observations, apart from pictures, by running statistics
-    norm_obs_until: Fraction = 1.0  # fix them after this share of the run, as their drift moves the policy unchecked
-    damp_rare: bool = False  # keep them from magnifying a feature that is mostly 0, such as a contact force
+    norm_obs_until: Fraction = 1.0  # freeze the observations' statistics after this share of the run
+    damp_rare: bool = False  # keep --norm-obs from magnifying a feature that is mostly 0, such as a contact force
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     pop_art: bool = False  # make --norm-reward follow the recent returns, and convert the critic as the scale moves
     clip_reward: bool = False  # learn from the sign of the reward
@@ -611,9 +611,10 @@ class Agent(nn.Module):
         widths = [inputs, *hidden]
         self.actor = make_mlp(widths, args)
         self.has_ladder = args.ladder_steps is not None
-        self.critic = make_mlp([inputs + self.critic_encoder.size + self.has_ladder, *hidden], args)
+        critic_widths = [inputs + self.critic_encoder.size + self.has_ladder, *hidden]
+        self.critic = make_mlp(critic_widths, args)
         self.policy_layer = init(nn.Linear(widths[-1], self.head.size), gain=0.01)
-        self.value_layer = init(nn.Linear(widths[-1], 1), gain=args.value_gain)
+        self.value_layer = init(nn.Linear(critic_widths[-1], 1), gain=args.value_gain)
         self.reward_scaler = RewardScaler(args.gamma)  # it sets the critic's unit, so it travels with the weights
 
     def values(self, features: Tensor, obs: Data) -> Data:
@@ -1180,7 +1181,7 @@ class GaussianHead(nn.Module):
         log_std = self.linear_std.abs().log() if self.is_linear else self.log_std
         if (boldness := step["obs"].get("boldness")) is not None:  # only in training: see `noise_ladder`
             log_std = log_std + boldness
-            push = self.last_action(step).clamp(-3, 3)  # wider than the Box, so that it outlasts loud noise
+            push = self.last_action(step).clamp(-3, 3)  # loud noise would soon reverse a push clipped to the Box
             outputs = outputs + boldness * (1 - self.momentum) * push
         return Gaussian(outputs, log_std)
 
@@ -1258,14 +1259,15 @@ def act(agent: Agent, step: Data) -> tuple[Data, Data]:
 
 
 def noise_ladder(envs: Envs, run: Run) -> Tensor:
-    """Each environment's boldness [N, 1], from 0 in the first to 1 in the last. Bold noise is louder and lasts longer.
+    """Each environment's boldness [N, 1]: bold noise is louder and lasts longer, so it finds what plain noise misses.
 
-    Whatever noise a task needs, some environment has it. All boldness fades to 0, by midway at the latest.
+    The first environment has none, and the last has up to 1. All of it fades, by midway at the latest.
     """
     duration = min(run.args.ladder_steps or 0, run.args.total_timesteps / 2)
     strength = 1 - run.global_step / duration if run.global_step < duration else 0
     strength *= math.sqrt(2 / max(2, envs.actions.dims))  # the noise of many joints adds up
-    return torch.linspace(0, strength, envs.num_envs, device=envs.device).unsqueeze(-1)
+    rungs = torch.linspace(0, strength, envs.num_envs * ranks.size, device=envs.device)
+    return rungs[ranks.rank :: ranks.size].unsqueeze(-1)
 
 
 def collect(agent: Agent, envs: Envs, state: Data, run: RankRun) -> tuple[Data, Data]:
@@ -1940,7 +1942,8 @@ def preset_flags(args: Args, source: Data) -> Data:
     network += " small_channels agent_index"
     if source:
         flags |= {name: source["args"].get(name, getattr(Args, name)) for name in network.split()}
-        flags["ladder_steps"] = None if source["args"].get("ladder_steps") is None else 0  # it has explored already
+        has_ladder = source["args"].get("ladder_steps") is not None
+        flags["ladder_steps"] = 0 if has_ladder else None  # 0 gives plain noise, and keeps the critic's input
     for name, overridden in ("hidden_size", "mlp_layers"), ("gamma", "final_gamma"):
         if name in vars(args)["given"]:
             flags.pop(overridden, None)
@@ -2296,6 +2299,7 @@ class Run:
         budget = max(self.args.total_timesteps, min(self.global_step, earlier))  # steps cannot be taken back
         self.args = replace(self.args, total_timesteps=budget)
         has_schedule = self.args.anneal_lr or getattr(self.args, "final_gamma", None) is not None
+        has_schedule |= bool(self.args.ladder_steps) or self.args.norm_obs_until < 1
         if has_schedule and self.global_step and budget != earlier:
             self.progress["earlier_budgets"].append(earlier)
             print(f"Note: the budget was {earlier:,}, so the schedule is now {self.global_step / budget:.0%} through.")

@@ -54,7 +54,7 @@ CARDS = (
     "--env-id popgym:popgym-RepeatPreviousMedium-v0 --lstm-size 32 --gamma 0.5 --gae-lambda 0.5 --total-timesteps 3e5"
 )
 FORAGE = "--env-id examples.forage:Forage --gamma 0.9 --update-epochs 4 --total-timesteps 1e5"
-CAR = "--env-id MountainCarContinuous-v0 --init-log-std 0 --total-timesteps 1.5e5"
+CAR = "--env-id MountainCarContinuous-v0 --init-log-std 0 --ladder-steps None --total-timesteps 1.5e5"
 STUDENT = "--env-id examples.hidden_speeds:make --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
 RECIPES = {  # the recipe, the flags that it shares with ppo.py, and its own
     "cards": ("transformer", CARDS, "--window 40 --memory-layers 1"),

@@ -17,8 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 OWN = {
     "ppo_multigpu.py": """__doc__ import-atexit from-concurrent.futures from-datetime import-torch.distributed
         Args.num_envs Args.local_num_envs Args.sync_frac Args.backend Args.dist_timeout check_flags
-        Statistics.add range_of collect RewardScaler.forward minibatches standardize gradient_step backpropagate update
-        train warn mean_losses value_metrics main
+        Statistics.add range_of noise_ladder collect RewardScaler.forward minibatches standardize gradient_step
+        backpropagate update train warn mean_losses value_metrics main
         Ranks ranks all_reduce sum_gradients Stragglers RankRun SharedEpisodes SharedHook put_own_state_first
         SilentLogs""",
     "ppg.py": """__doc__ Args.__doc__ Args.num_steps Args.learning_rate Args.gamma Args.gae_lambda Args.num_minibatches
@@ -27,7 +27,7 @@ OWN = {
         Args.init PRESETS check_flags diagnose Agent init_ppg Categorical.snapshot Categorical.kl_from
         Gaussian.snapshot Gaussian.kl_from Mixed.snapshot Mixed.kl_from Policy make_batch minibatches ppo_loss update
         auxiliary_phase with_old_policy take_trajectories width join to_device aux_loss aux_gradient_step
-        backpropagate keep_buffer train parse_args""",
+        backpropagate convert_buffer keep_buffer train parse_args""",
     "a2c_gae.py": """__doc__ Args.__doc__ Args.preset Args.total_timesteps Args.num_steps Args.gamma Args.gae_lambda
         Args.num_minibatches Args.update_epochs Args.clip_coef Args.clip_vloss Args.target_kl Args.norm_adv
         Args.ent_coef Args.recompute_adv Args.final_gamma Args.adaptive_kl Args.adam_beta1 Args.average_reward_lr

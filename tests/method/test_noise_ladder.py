@@ -56,3 +56,23 @@ def test_evaluation_and_fine_tuning_have_the_plain_noise(script):
     assert bold.chart("losses/entropy")[-1, 1] == pytest.approx(plain_entropy + 0.5, abs=0.01)
     assert tuned.chart("losses/entropy")[-1, 1] == pytest.approx(plain_entropy, abs=0.01)
     assert tuned.json("eval")["returns"] == pytest.approx(bold.json("eval")["returns"])
+
+
+@pytest.mark.parametrize("memory", ["", "--lstm-size 4"])
+def test_a_critic_without_hidden_layers_knows_the_noise_too(script, memory):
+    flags = f"--num-envs 2 --num-steps 4 --value-gain 1 {memory}" + " --arch detach" * (script.name == "ppg")
+    setup = Setup(script, RANDOM, flags, {"obs": "picture", "action": "box"})
+    batch = setup.batch()
+    plain = setup.outputs(batch | {"obs": {"obs": batch["obs"]["obs"]}})[1]
+    assert (plain[:, 1] != batch["value"][:, 1]).all()
+
+
+@pytest.mark.scripts("ppo_multigpu")
+def test_ranks_share_one_ladder(script, monkeypatch):
+    setup = Setup(script, "--env-id Pendulum-v1 --num-envs 2")
+    monkeypatch.setattr(script.module.ranks, "size", 3)
+    rungs = []
+    for rank in range(3):
+        monkeypatch.setattr(script.module.ranks, "rank", rank)
+        rungs += script.module.noise_ladder(setup.envs, setup.run).flatten().tolist()
+    assert sorted(rungs) == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])

@@ -176,3 +176,16 @@ def test_every_auxiliary_phase_is_whole_however_often_the_run_stops(script, monk
         with suppress(SystemExit):
             script.module.train(args, callback)
     assert sizes == [8, 8, 8]
+
+
+def test_stored_returns_keep_their_meaning_as_the_reward_scale_moves(script):
+    def first_returns(steps):
+        flags = "--env-id Pendulum-v1 --num-envs 4 --num-steps 16 --n-iteration 8 --learning-rate 0 --gamma 0.99"
+        folder = train(script, flags, f"--total-timesteps {steps}")
+        weights = folder.checkpoint()["agent"]
+        std, peak = weights["reward_scaler.statistics.std"], weights["reward_scaler.statistics.moments"][3]
+        return torch.load(folder.path / "buffer.pt")[steps][0]["return"], max(std.item(), peak.item() / 10)
+
+    (early, early_scale), (late, late_scale) = first_returns(64), first_returns(256)
+    assert late_scale > 1.5 * early_scale
+    torch.testing.assert_close(late * late_scale, early * early_scale)
