@@ -108,7 +108,8 @@ def test_the_observation_s_mask_comes_first_and_then_the_info_s(script, place, m
 
 
 def test_the_entropy_counts_only_legal_actions(script):
-    run = Folder(trained(script, BATCH, "--init-log-std 0 --learning-rate 0 --lstm-size 4 --eval-episodes 3"))
+    noise = "--init-log-std 0 --ladder-steps 0"
+    run = Folder(trained(script, BATCH, noise, "--learning-rate 0 --lstm-size 4 --eval-episodes 3"))
     assert set(run.episodes()[:, 1]) == set(run.json("eval")["returns"]) == {4}
     assert run.chart("losses/entropy")[:, 1] == pytest.approx(np.log(2 * np.pi * np.e)), "that of the two Box entries"
 

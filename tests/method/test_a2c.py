@@ -35,7 +35,7 @@ def test_one_whole_step_by_hand(script):
 
 def test_loss_equals_a_plain_one(script):
     flags = "--env-id probes:Random-v0 --ent-coef 0.3 --vf-coef 0.7 --norm-adv --max-grad-norm 0", {"action": "mixed"}
-    setup = Setup(script, *flags)
+    setup = Setup(script, *flags, "--bound-coef 0")  # test_bounds.py has that term
     setup.perturb()
     batch, _ = setup.update(torch.optim.SGD(setup.agent.parameters(), 0))
     log_prob, entropy = (x[batch["valid"]] for x in log_prob_and_entropy(setup.agent, batch))
@@ -59,9 +59,10 @@ def test_the_average_reward_finds_the_best_rate_and_is_saved(script):
 
 
 def test_histograms_come_at_the_interval_and_files_stay_small(script):
-    run = script.train("--total-timesteps 50000 --eval-episodes 0 --adam-beta1 0.3")
+    run = script.train("--total-timesteps 50000 --num-steps 16 --eval-episodes 0 --adam-beta1 0.3 --adam-eps 0.01")
     for name in "reward", "value", "value_target", "td_error":
         points = run.events().Histograms(f"histograms/{name}")
         assert len(points) == 10 and all(200 < point.histogram_value.num <= 256 for point in points)
     assert sum(path.stat().st_size for path in run.path.glob("events*")) < 50_000  # under 1 MB a million steps
     assert run.checkpoint()["optimizer"]["param_groups"][0]["betas"][0] == 0.3
+    assert run.checkpoint()["optimizer"]["param_groups"][0]["eps"] == 0.01

@@ -121,7 +121,8 @@ def test_actions_are_drawn_from_the_policy(script):
 @once
 @pytest.mark.parametrize("action", ["box", "mixed"])
 def test_momentum_adds_the_last_action_within_an_episode(script, action):
-    setup = Setup(script, RANDOM, "--num-steps 12 --action-momentum 0.5 --init-log-std 0", {"action": action})
+    noise = "--action-momentum 0.5 --init-log-std 0 --ladder-steps 0"
+    setup = Setup(script, RANDOM, "--num-steps 12", noise, {"action": action})
     nn.init.zeros_(setup.agent.policy_layer.weight)
     batch, dims = setup.batch(), setup.agent.actions.dims
     policy = setup.outputs(batch)[0]
@@ -138,9 +139,11 @@ def test_momentum_adds_the_last_action_within_an_episode(script, action):
 )
 def test_the_noise_starts_by_the_number_of_actions_and_moves_in_its_own_units(script, action, flags, expected):
     head = Setup(script, RANDOM, "--init-log-std None", flags, {"action": action}).agent.head
-    head(torch.zeros(head.size), {}).entropy().backward()
+    head(torch.zeros(head.size), {"obs": {}}).entropy().backward()
     torch.optim.Adam(head.parameters(), 0.01).step()
-    assert head(torch.zeros(head.size), {}).log_std.exp().tolist() == pytest.approx([expected] * head.size, rel=1e-4)
+    assert head(torch.zeros(head.size), {"obs": {}}).log_std.exp().tolist() == pytest.approx(
+        [expected] * head.size, rel=1e-4
+    )
 
 
 @each_network

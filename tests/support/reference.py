@@ -33,8 +33,10 @@ def factors(agent, batch):
             logits = logits.masked_fill(~batch["legal"][..., i, :count], -torch.inf)
         result.append(distributions.Categorical(logits=logits))
     for log_stds in agent.head.parameters():
-        means = raw[..., -len(log_stds) :].unbind(-1)
-        result += [distributions.Normal(mean, log_std.exp()) for mean, log_std in zip(means, log_stds, strict=True)]
+        boldness = batch["obs"].get("boldness", torch.zeros(1)).squeeze(-1)
+        for i in range(-len(log_stds), 0):
+            push = torch.where(batch["start"], 0, batch["last_action"][..., i].clamp(-3, 3))
+            result.append(distributions.Normal(raw[..., i] + boldness * push, (log_stds[i] + boldness).exp()))
     return result
 
 
