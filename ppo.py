@@ -40,6 +40,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -62,6 +63,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -159,13 +161,15 @@ class Args:
     eval_only: bool = False  # evaluate --run-dir without training
 
     # -- Machine
-    cuda: Free[bool] = True  # use a GPU if there is one
+    cuda: Free[bool] = True  # use a CUDA GPU if there is one
+    device: Free[str | None] = None  # cpu, cuda, or mps for Apple's GPU; None: as --cuda says
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     tf32: Free[bool] = True  # on a GPU, multiply matrices at a lower precision, which is faster
     bf16: Free[bool] = True  # train the `nature` CNN in bfloat16, if the CPU has it; never with Box actions
     num_threads: Free[Count | None] = None  # None: 1 for small networks, else the free cores; set it to repeat a run
 
     # -- Extras that need the package
+    flags_from: str | None = None  # a run's config.json, or a tuner's best.json; a flag that you give wins
     compile: Free[bool] = False  # compile acting and the gradient step: a wait, then faster on small networks
     num_workers: Free[Count] = 1  # processes that step the environments, this one among them
     stagger: bool = False  # cut the first episodes short, to spread out the time limits; sync and async only
@@ -221,7 +225,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 
-ATARI = dict(img_height=84, img_width=84, grayscale=True, stack_num=4, frameskip=4)  # --env-kwargs overrides these
+ATARI = dict(img_height=84, img_width=84, grayscale=True, stack_num=4, frameskip=4, full_action_space=False)
 WRAPPERS: list[Callable[[gym.Env], gym.Wrapper]] = []  # yours go here; they apply in training and evaluation
 INFO_KEYS: list[str] = []  # numbers from each step's `info` to keep in the rollout, such as "cost"
 
@@ -248,7 +252,10 @@ def diagnose(agent: Agent, metrics: dict[str, float], args: Args) -> Iterator[st
 
 
 def make_env(spec: EnvSpec, wrappers: list[Callable], args: Args) -> gym.Env:
-    env = gym.make(spec, **{"disable_env_checker": True} | args.env_kwargs)
+    if spec.entry_point == "ale_py.env:AtariEnv":
+        env = make_atari(**atari_settings(args))
+    else:
+        env = gym.make(spec, **{"disable_env_checker": True} | args.env_kwargs)
     if args.env_kwargs.get("max_episode_steps"):  # a function's own gym.make would overrule it
         for inner_limit in [layer for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)][1:]:
             inner_limit._max_episode_steps = sys.maxsize
@@ -261,6 +268,8 @@ def make_vector(args: Args, seeds: list[int]) -> Any:
     """A Gymnasium vector environment, with one seeded environment for each seed."""
     family = env_family(args)
     allows_own_batch = not WRAPPERS and args.vectorization in ("auto", "envpool")
+    if family == "atari" and not allows_own_batch and args.vectorization != "envpool":
+        family = "gymnasium"  # each game is then an environment of its own
     if family != "gymnasium" and not allows_own_batch:
         raise UsageError(f"{args.env_id} comes only as a batch: use no WRAPPERS, nor --vectorization sync or async")
     if family in ("atari", "procgen", "envpool"):
@@ -291,26 +300,66 @@ def seed_batch(vector: VectorEnv, seed: Any) -> VectorEnv:
 
 
 def make_atari_or_envpool(args: Args, seeds: list[int]) -> Any:
-    """EnvPool, or ALE's own vector environment. Atari gives whole games, with their raw scores."""
+    """EnvPool, or ALE's own vector environment."""
+    family = env_family(args)
     settings: Data = dict(num_envs=len(seeds), num_threads=min(len(seeds), args.num_threads or count_cores()))
-    is_procgen = env_family(args) == "procgen"
+    if family == "atari" and args.vectorization != "envpool":
+        settings |= atari_settings(args) | {"reward_clipping": False}
+        return seed_batch(importlib.import_module("ale_py").AtariVectorEnv(**settings), np.array(seeds))
+    check_whole_games(args.env_kwargs, is_procgen=family == "procgen")
+    if family == "atari":
+        renamed = {"grayscale": "gray_scale", "frameskip": "frame_skip"}
+        settings |= {renamed.get(name, name): x for name, x in ATARI.items()}
+    return importlib.import_module("envpool").make_gymnasium(args.env_id, seed=seeds, **settings | args.env_kwargs)
+
+
+def check_whole_games(settings: Data, is_procgen: bool = False) -> None:
+    """An episode is a whole game, with its raw score."""
     unsafe = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
     unsafe |= {"max_episode_steps"} if is_procgen else set()
-    if names := unsafe & args.env_kwargs.keys():
+    if names := unsafe & settings.keys():
         raise UsageError(f"{min(names)} would change what an episode means: see --episodic-life and --clip-reward")
-    if args.vectorization == "envpool" or is_procgen:
-        return importlib.import_module("envpool").make_gymnasium(args.env_id, seed=seeds, **settings | args.env_kwargs)
 
+
+def atari_settings(args: Args) -> Data:
+    """ATARI overrides those of ALE's own ids, and --env-kwargs overrides all."""
     spec = find_spec(args.env_id)
     registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
-    stock = dict(frameskip=(1, 4), obs_type=("rgb", "grayscale"), render_mode=("rgb_array",))  # these yield to ATARI
+    stock = dict(
+        frameskip=(1, 4), full_action_space=(False,), obs_type=("rgb", "grayscale"), render_mode=("rgb_array",)
+    )
     registered = {name: x for name, x in registered.items() if x is not None and x not in stock.get(name, ())}
-    settings |= ATARI | registered | args.env_kwargs | {"reward_clipping": False}
-    if spec.additional_wrappers or spec.kwargs.keys() & unsafe or not isinstance(settings["frameskip"], int):
-        raise UsageError(f"ALE cannot batch {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
+    unusual = {name: x for name, x in registered.items() if name in stock}
+    settings: Data = registered | ATARI | unusual | args.env_kwargs
+    check_whole_games(settings)
+    if spec.additional_wrappers or not isinstance(settings["frameskip"], int):
+        raise UsageError(f"cannot use {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
+    for name in "img_height", "img_width", "stack_num", "frameskip":
+        if type(settings[name]) is not int or not 1 <= settings[name] <= 1024:
+            raise UsageError(f"Atari's {name} must be a whole number from 1 to 1,024, not {settings[name]!r}")
     if "max_episode_steps" in settings:
         settings["max_num_frames_per_episode"] = settings.pop("max_episode_steps") * settings["frameskip"]
-    return seed_batch(importlib.import_module("ale_py").AtariVectorEnv(**settings), np.array(seeds))
+    return settings
+
+
+def make_atari(
+    img_height: int, img_width: int, grayscale: bool, stack_num: int, frameskip: int,
+    noop_max: int = 30, use_fire_reset: bool = True, **settings: Any,
+) -> gym.Env:  # fmt: skip
+    """One game, with the frames that ALE's vector environment gives."""
+    settings.update(frameskip=1, obs_type="grayscale" if grayscale else "rgb")
+    env = importlib.import_module("ale_py.env").AtariEnv(**settings)
+    if use_fire_reset and env.get_action_meanings()[1] == "FIRE":
+        env = FireAtStart(env)
+    env = gym.wrappers.AtariPreprocessing(env, noop_max, frameskip, (img_width, img_height), grayscale_obs=grayscale)
+    return gym.wrappers.FrameStackObservation(env, stack_num, padding_type="zero")
+
+
+class FireAtStart(gym.Wrapper):
+    def reset(self, **options: Any) -> Any:
+        self.env.reset(**options)
+        obs, _, _, _, info = self.env.step(1)
+        return obs, info
 
 
 def env_family(args: Args) -> Literal["gymnasium", "atari", "procgen", "envpool", "simulator", "game", "turns"]:
@@ -416,6 +465,10 @@ class Envs:
         self.actions = actions
         self.args = args
         self.device = actions.zero.device
+        self.to_env: Callable = actions
+        if widest_float(self.device) != torch.float64:  # the Box's bounds would be rounded there
+            on_cpu = Actions(actions.space)
+            self.to_env = lambda action, convert: on_cpu(action.cpu(), convert)
         self.num_envs = vector.num_envs
         self.parts = observed_parts(vector.single_observation_space)
         self.extra_obs: Data = {}  # joins every observation, the final ones too
@@ -434,7 +487,7 @@ class Envs:
 
     def step(self, action: Tensor) -> Data:
         """Act, and return what followed. Arrays stay arrays until the rollout is stacked."""
-        env_action = self.actions(action, lambda x: x.to(self.env_device) if self.env_device else x.cpu().numpy())
+        env_action = self.to_env(action, lambda x: x.to(self.env_device) if self.env_device else x.cpu().numpy())
         obs, reward, terminated, truncated, info = self.vector.step(env_action)
         if "final_info" in info:
             require_package("Gymnasium's own way to reset at once")
@@ -482,7 +535,10 @@ class Envs:
 
     def column(self, x: Any, dtype: Any = float) -> Any:
         """A copy with one entry for each environment: a tensor if the simulator gives those, and else an array."""
-        x = as_tensor(x, self.device).to(dtype) if self.env_device else np.array(x, dtype)
+        if self.env_device:
+            x = as_tensor(x, self.device).to(widest_float(self.device) if dtype is float else dtype)
+        else:
+            x = np.array(x, dtype)
         try:
             return x.reshape(self.num_envs)
         except (ValueError, RuntimeError):
@@ -559,8 +615,7 @@ def ask_each(vector: Any, name: str) -> Callable | None:
 
 def as_tensor(x: Any, device: torch.device) -> Tensor:
     """A copy, as environments may refill their arrays."""
-    x = x.clone() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
-    return x.to(device, non_blocking=x.is_cpu)
+    return move(x.clone() if isinstance(x, Tensor) else torch.from_numpy(np.array(x)), device)
 
 
 def as_number(x: Any) -> float:
@@ -846,7 +901,7 @@ class Statistics(nn.Module):
         offset = rows[0]  # taken off first, or a large one costs the variance its digits
         new_variance, new_mean = torch.var_mean(rows - offset, 0, correction=0)
         share = len(rows) / (count + len(rows))
-        shift = offset.double() + new_mean - mean
+        shift = offset.to(mean.dtype) + new_mean - mean
         variance.copy_((1 - share) * (variance + share * shift.square()) + share * new_variance)  # Chan et al., 1979
         mean += share * shift
         count += len(rows)
@@ -898,7 +953,7 @@ def update_normalizers(agent: Agent, batch: Data) -> None:
         if normalizer in waiting:
             waiting.remove(normalizer)
             steps = inputs[0].reshape(*batch["valid"].shape, -1, inputs[0].shape[-1])
-            normalizer.observe(steps[batch["valid"]].flatten(0, 1))
+            teach(normalizer, steps[batch["valid"]].flatten(0, 1))
 
     for encoder in (module for module in agent.modules() if isinstance(module, Encoder)):
         for key, part in encoder.parts.items():
@@ -909,6 +964,18 @@ def update_normalizers(agent: Agent, batch: Data) -> None:
             for normalizer in waiting:
                 hooks.enter_context(normalizer.register_forward_pre_hook(show_once))
             agent.values(agent(batch)[1], batch["obs"])
+
+
+def teach(normalizer: Any, rows: Tensor) -> None:
+    """Call its `observe`. What that learned outside its buffers would be missing from a loaded policy."""
+    before = plain_attributes(normalizer)
+    normalizer.observe(rows)
+    for name, _ in plain_attributes(normalizer).items() - before.items():
+        raise UsageError(f"{type(normalizer).__name__}.{name} changes, and would not be saved: make it an nn.Buffer")
+
+
+def plain_attributes(module: nn.Module) -> dict[str, str]:
+    return {name: repr(x) for name, x in vars(module).items() if name not in nn.Module.__annotations__}
 
 
 def range_of(rows: Tensor) -> Tensor:
@@ -1415,7 +1482,7 @@ def minibatches(batch: Data, args: Args) -> Iterator[Data]:
 
 def standardize(x: Tensor, valid: Tensor) -> Tensor:
     """To a mean of 0 and a deviation of 1 over the valid entries, unless there is only one."""
-    kept = (x * valid).double()
+    kept = (x * valid).to(widest_float(x.device))
     count, total, squares = valid.sum(), kept.sum(), kept.square().sum()
     mean = total / count
     variance = squares / count - mean.square()
@@ -1505,24 +1572,27 @@ def with_scheduled_gamma(args: Args, remaining: float) -> Args:
     return replace(args, gamma=remaining * args.gamma + (1 - remaining) * args.final_gamma)
 
 
-def adapt_rate(rate: float, kl: float, target: float) -> float:
-    """The next learning rate under --adaptive-kl, by rsl_rl's factors and bounds."""
+def adapt_rates(param_groups: list[Data], kl: float, target: float) -> None:
+    """--adaptive-kl: the first learning rate moves by rsl_rl's factors and bounds, and the others in proportion."""
+    earlier = rate = param_groups[0]["lr"]
     if kl > 2 * target:
-        return min(rate, max(rate / 1.5, 1e-5))
-    if kl < target / 2:
-        return max(rate, min(rate * 1.5, 1e-2))
-    return rate
+        rate = min(rate, max(rate / 1.5, 1e-5))
+    elif kl < target / 2:
+        rate = max(rate, min(rate * 1.5, 1e-2))
+    if rate != earlier:
+        for group in param_groups:
+            group["lr"] = rate * (group["lr"] / earlier)
 
 
 # ---- The training loop -----------------------------------------------------------------------------------------------
 
 
-def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Data:
+def train(args: Args, callback: Callable | None = None) -> Data:
     """Run or continue an experiment and return its summary; with --eval-only, its evaluation."""
     with ExitStack() as cleanup:
         run = Run(args, callback, cleanup)
         args = run.args  # with the preset, or the stored run's flags, filled in
-        agent = Agent(*run.spaces, args).to(run.device)
+        agent = Agent(*run.spaces, args).to(run.device, run.dtype)
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         run.restore(agent, optimizer=optimizer)  # whatever is named here is also saved
         if args.eval_only:
@@ -1530,12 +1600,12 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
 
         envs = run.start()
         state = agent.initial_state(envs.num_envs)
-        settings = optimizer.param_groups[0]
         while not run.is_finished:  # at --total-timesteps, or when the callback says so
             remaining = 1 - run.global_step / args.total_timesteps
             if args.anneal_lr:
-                settings["lr"] = args.learning_rate * remaining
-            metrics: dict[str, Any] = {"charts/learning_rate": settings["lr"]}
+                for group in run.param_groups:  # of every optimiser
+                    group["lr"] = group["initial_lr"] * remaining
+            metrics: dict[str, Any] = {"charts/learning_rate": run.param_groups[0]["lr"]}
 
             with run.phase("rollout"):
                 rollout, state = collect(agent, envs, state, run)
@@ -1546,7 +1616,7 @@ def train(args: Args, callback: Callable[[int, Data], Any] | None = None) -> Dat
                     update_normalizers(agent, batch)  # only now, so that the update saw what acting saw
 
             if args.adaptive_kl and "losses/approx_kl" in losses:
-                settings["lr"] = adapt_rate(settings["lr"], losses["losses/approx_kl"], args.adaptive_kl)
+                adapt_rates(run.param_groups, losses["losses/approx_kl"], args.adaptive_kl)
             metrics |= losses | value_metrics(batch)
             for message in diagnose(agent, metrics, args):
                 warn(message)
@@ -1605,7 +1675,7 @@ def tree_map(function: Callable[..., Any], data: Data) -> Data:
 
 
 def select(data: Data, axis: int, indices: Tensor) -> Data:
-    indices = indices.to(data["valid"].device, non_blocking=True)
+    indices = move(indices, data["valid"].device)
     return tree_map(lambda x: x.index_select(axis, indices), data)
 
 
@@ -1638,8 +1708,34 @@ def value_metrics(batch: Data) -> dict[str, float]:
 
 
 def find_device(args: Args) -> torch.device:
+    if not has_device(args.device):
+        raise UsageError(f"torch finds no device {args.device!r} here: use --device cpu, or leave the flag out")
+    if args.compile and args.device not in (None, "cpu", "cuda"):
+        raise UsageError(f"--compile does not work with --device {args.device}: leave one out")
+    name = args.device or ("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
     with refusing(Exception, "torch counts a GPU, but cannot use it", "check its driver, or use --no-cuda"):
-        return torch.ones(1, device="cuda" if args.cuda and torch.cuda.device_count() else "cpu").device
+        return torch.ones(1, device=name).device
+
+
+def has_device(name: str | None) -> bool:
+    if name in (None, "cpu"):
+        return True
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == name
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    try:
+        return torch.ones(1, dtype=torch.float64, device=device).dtype
+    except TypeError:  # on Apple's GPUs
+        return torch.float32
+
+
+def move(x: Tensor, device: torch.device) -> Tensor:
+    if x.dtype == torch.float64:
+        x = x.to(widest_float(device))
+    return x.to(device, non_blocking=x.is_cpu and device.type != "mps")  # Apple's may read memory that has been freed
 
 
 def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
@@ -1655,6 +1751,8 @@ def seeded(seed: int) -> Iterator[None]:
     with ExitStack() as cleanup, torch.random.fork_rng(gpus):
         cleanup.callback(random.setstate, random.getstate())
         cleanup.callback(np.random.set_state, np.random.get_state())
+        if torch.mps.is_available():
+            cleanup.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
@@ -1829,7 +1927,19 @@ def given_flags(args: Args) -> Data:
         raise UsageError(f"the fields of {type(args).__name__} would be lost: add your flags to Args itself")
     flags = {name: getattr(args, name) for name in MARKS}
     given = {name: x for name, x in flags.items() if name in vars(args)["given"] or x != getattr(Args(), name)}
+    if args.flags_from is not None:
+        file = read_flag_file(args)
+        if "env_id" not in given:
+            check_trust(
+                file.as_stored(sign), "give --env-id too", sends_logs="track" not in given and file.flags["track"]
+            )
+        given = file.chosen | given
     return {name: checked_flag(name, x) for name, x in given.items()}
+
+
+def read_flag_file(args: Args) -> Any:
+    require_package("--flags-from")
+    return onefile_rl.read_flag_file(args.flags_from, MARKS, plain_flags(Args()))
 
 
 def checked_flag(name: str, value: Any) -> Any:
@@ -1877,6 +1987,7 @@ def resolve(given: Data, stored: Data, source: Data) -> Args:
 def stored_flags(args: Args, stored: Data) -> Data:
     """Those of a run that is continued or evaluated. A flag that the run predates had its default."""
     flags = {name: stored["args"].get(name, x) for name, x in plain_flags(Args()).items()}
+    flags["device"] = flags["device"] if has_device(flags["device"]) else None  # it may have trained elsewhere
     if "env_id" not in vars(args)["given"]:
         check_trust(stored, "repeat its --env-id", sends_logs=flags["track"] and not args.eval_only)
     if stored.get("is_best") and not args.eval_only:
@@ -1900,6 +2011,9 @@ def preset_flags(args: Args, source: Data) -> Data:
     if preset not in PRESETS and not args.preset:
         preset = "continuous" if has_box(find_spaces(args)[1]) else "discrete"
     flags = PRESETS[preset] | {"preset": preset}
+    if args.flags_from is not None:  # the preset may have changed since that run
+        recorded = read_flag_file(args).filled_in(plain_flags(args), SOURCE_HASH)
+        flags |= {name: checked_flag(name, x) for name, x in recorded.items()}
     network = "encoder hidden_size mlp_layers activation layer_norm lstm_size linear_std action_momentum damp_rare"
     network += " small_channels agent_index"
     if source:
@@ -1929,7 +2043,7 @@ def plain(x: Any, depth: int = 0) -> Any:
 
 def plain_flags(args: Args) -> Data:
     """As they are stored. A class or a function becomes its import path."""
-    flags = {name: plain(getattr(args, name)) for name in MARKS if name not in ("env_id", "eval_only")}
+    flags = {name: plain(getattr(args, name)) for name in MARKS if name not in ("env_id", "eval_only", "flags_from")}
     if isinstance(args.env_id, str):
         return {"env_id": args.env_id} | flags
     return {"env_id": f"{args.env_id.__module__}:{getattr(args.env_id, '__qualname__', '<object>')}"} | flags
@@ -1946,7 +2060,7 @@ def find_spaces(args: Args) -> tuple[Space, Space]:
 
 def opening(args: Args) -> Any:
     """A wrong id, a bad argument or a missing package shows up when an environment is first made."""
-    remedy = "check it and --env-kwargs, and install what it needs, such as '.[mujoco]', '.[box2d]' or '.[envpool]'"
+    remedy = "check it and --env-kwargs, and install what it needs, such as '.[mujoco]', '.[atari]' or '.[envpool]'"
     kinds = ImportError, gym.error.Error, EnvError, TypeError, AssertionError
     return refusing(kinds, f"cannot open {args.env_id}", remedy)
 
@@ -1969,7 +2083,8 @@ def read_checkpoint(folder: str | os.PathLike | None) -> Data:
             raise ValueError("wrong checksum")
         stored = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         is_older = stored["format"] < FORMAT
-        stored["is_own"] = bool(stored.get("signature")) and stored["signature"] == sign(stored)
+        signature = stored.get("signature")
+        stored["is_own"] = bool(signature) and signature == sign(stored["args"], stored["script_hash"])
         if not re.fullmatch(r"[^/\\:]+", stored["progress"]["script"]):
             raise ValueError("its script lies outside the folder")
     if stored["format"] > FORMAT:
@@ -1979,15 +2094,15 @@ def read_checkpoint(folder: str | os.PathLike | None) -> Data:
     return onefile_rl.migrate(stored) if is_older else stored
 
 
-def sign(stored: Data) -> str | None:
-    """A mark on a checkpoint's flags and script that only this user can make. None if there is nowhere for the key."""
+def sign(*facts: Any) -> str | None:
+    """A mark on them that only this user can make. None if there is nowhere for the key."""
     with suppress(OSError):
         key = platformdirs.user_config_path("onefile-rl", ensure_exists=True) / "key"
         if not key.exists():
             with tempfile.NamedTemporaryFile(dir=key.parent, buffering=0) as new, suppress(FileExistsError):
                 new.write(secrets.token_bytes())
                 os.link(new.name, key)  # of runs that start together, only the first succeeds
-        return hmac.new(key.read_bytes(), repr((stored["args"], stored["script_hash"])).encode(), "sha256").hexdigest()
+        return hmac.new(key.read_bytes(), repr(facts).encode(), "sha256").hexdigest()
     return None
 
 
@@ -1995,9 +2110,10 @@ def check_trust(stored: Data, remedy: str, sends_logs: bool = False) -> None:
     """A folder is data. Unless it is the user's own, it may name only an id without a module, and numbers for it."""
     env_id = stored["args"]["env_id"]
     arguments = [stored["args"].get(name, {}) for name in ("env_kwargs", "eval_env_kwargs")]
+    arguments.append(stored.get("progress", {}).get("env_settings", {}))
     are_numbers = all(isinstance(x, int | float | None) for kwargs in arguments for x in kwargs.values())
     if not stored["is_own"] and (":" in env_id or not are_numbers or sends_logs):
-        plan = f"call {env_id!r} with {arguments[0]} and {arguments[1]}" + (", and log to W&B" if sends_logs else "")
+        plan = f"call {env_id!r} with {[x for x in arguments if x]}" + (", and log to W&B" if sends_logs else "")
         raise UsageError(f"this run is not signed with your key, and would {plan}. If you trust that, {remedy}")
 
 
@@ -2138,6 +2254,16 @@ def load_policy(run_dir: str | os.PathLike, env_id: str | None = None) -> Any:
 # ---- A run -----------------------------------------------------------------------------------------------------------
 
 
+def needs_envs(callback: Any) -> bool:
+    """Whether it takes more than the step and the metrics."""
+    try:
+        with suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(callback or print).bind(0, {})
+    except TypeError:
+        return True
+    return False
+
+
 class Run:
     """The bookkeeping of one experiment: its flags, its environments, its folder, and when to log and save."""
 
@@ -2147,6 +2273,7 @@ class Run:
         self.callback = callback
         self.cleanup = cleanup
         self.given = given_flags(args)
+        args = Args(**self.given)  # with those of --flags-from
         maker = digest(describe_maker(args.env_id))  # before a call can change what it holds
         self.stored = self.read(args.run_dir)  # the checkpoint to continue or evaluate; empty for a new run
         self.source = self.stored or self.read(args.init_from)  # the checkpoint that gives the first weights
@@ -2184,6 +2311,7 @@ class Run:
     def set_up_torch(self) -> None:
         warn.cache_clear()
         self.device = find_device(self.args)
+        self.dtype = None if widest_float(self.device) == torch.float64 else torch.float32  # None converts nothing
         self.cleanup.enter_context(seeded(make_seeds(self.args.seed, "agent", 1)[0] + self.global_step))
         self.threads = Threads()
         self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -2231,6 +2359,9 @@ class Run:
         """Load the agent and the other parts from --run-dir, or the agent alone from --init-from."""
         self.agent = agent
         self.parts = parts
+        self.try_normalizers()
+        for group in self.param_groups:
+            group.setdefault("initial_lr", group["lr"])
         self.size = sum(parameter.numel() for parameter in agent.parameters())
         self.choose_threads_and_library()
         if not self.source:
@@ -2251,9 +2382,40 @@ class Run:
         load_weights(agent, self.source)
         agent.reward_scaler.is_inherited = is_transfer
         if is_continued:
-            for name, part in parts.items():
-                part.load_state_dict(self.stored[name])
+            self.load_parts()
             self.note_budget()
+
+    @property
+    def param_groups(self) -> list[Data]:
+        return [group for part in self.parts.values() for group in getattr(part, "param_groups", [])]
+
+    def load_parts(self) -> None:
+        initial_rates = [group["initial_lr"] for group in self.param_groups]  # a checkpoint may lack them
+        remedy = f"continue the run with its {self.progress['script']}, or start a new one with --init-from"
+        for name, part in self.parts.items():
+            with refusing((KeyError, ValueError, RuntimeError), f"the checkpoint has no {name} like this", remedy):
+                part.load_state_dict(self.stored[name])
+        for group, rate in zip(self.param_groups, initial_rates, strict=True):
+            group["initial_lr"] = rate
+
+    def try_normalizers(self) -> None:
+        """On copies, so that `teach` refuses a faulty one before there is a folder."""
+        for normalizer in (x for x in self.agent.modules() if isinstance(x, Normalizer)):
+            rows = torch.arange(8.0, device=self.device).unsqueeze(-1).repeat(1, len(normalizer.mean))
+            with suppress(RuntimeError):  # yours may take rows of another size
+                teach(copy.deepcopy(normalizer), rows)
+
+    def check_optimizers(self) -> None:
+        """Those in `train` and in the agent. One that is not saved would start anew whenever the run continues."""
+        modules = nn.ModuleList(x for x in (self.agent, *self.parts.values()) if isinstance(x, nn.Module))
+        scopes = [frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is train.__code__]
+        scopes += map(vars, modules.modules())
+        for name, x in (item for scope in scopes for item in scope.items()):
+            if isinstance(x, torch.optim.Optimizer | LRScheduler) and x not in self.parts.values():
+                raise UsageError(f"{name} would not be saved: give it to run.restore, as {name}={name}")
+        for name, part in self.parts.items():
+            if {p for group in getattr(part, "param_groups", []) for p in group["params"]} - set(modules.parameters()):
+                raise UsageError(f"{name} trains weights that would not be saved: make their module part of Agent")
 
     def note_budget(self) -> None:
         """A run whose schedule gets a new budget midway is not the run that had it from the start."""
@@ -2278,7 +2440,11 @@ class Run:
         ask = ask_each(self.vector, "update_running_mean")  # only Gymnasium's normalising wrappers have that
         if not self.stored and (find_method(self.vector, "update_running_mean") or (ask and ask().any())):
             raise UsageError("remove NormalizeObservation and NormalizeReward: the agent scales both, and saves how")
+        self.check_optimizers()
         self.hooks = self.make_hooks()
+        if "env_settings" in self.progress or needs_envs(self.callback):
+            require_package("A callback that changes the environments")
+            self.callback = onefile_rl.connect_callback(self.callback, self)
         with refusing(EnvError, f"cannot start {self.args.env_id}", "correct it"), torch.inference_mode():
             envs = Envs(self.vector, self.agent.actions, self.args)
             if stagger := find_method(self.vector, "stagger"):
@@ -2329,8 +2495,9 @@ class Run:
         for name, text in self.sources.items():
             (folder / "environment").mkdir(exist_ok=True)
             write_atomically(folder / "environment" / f"{name}-{digest(text)}.py", text.encode())
-        config = dict(args=plain_flags(self.args), free=[name for name in MARKS if "free" in MARKS[name]])
+        config: Data = dict(args=plain_flags(self.args), free=[name for name in MARKS if "free" in MARKS[name]])
         config |= {key: progress[key] for key in ("given", "earlier_budgets", "script", "script_hashes", "env_hashes")}
+        config["signature"] = sign(json.dumps(config["args"]))  # for --flags-from
         packages = (each.metadata for each in importlib.metadata.distributions())
         versions = {each["Name"]: each["Version"] for each in packages}
         write_atomically(folder / "config.json", config | dict(command=sys.orig_argv, versions=versions))
@@ -2372,9 +2539,13 @@ class Run:
         self.logs.add({f"time/{name}": time.perf_counter() - start, f"threads/{name}": torch.get_num_threads()})
 
     def record(self, rollout: Data, metrics: Data) -> None:
-        """End an iteration. A metric is a number, or a tensor [T, N] for a histogram of its valid steps."""
-        histograms = {tag: x for tag, x in metrics.items() if isinstance(x, Tensor) and x.ndim == 2}
-        metrics = {tag: float(x) for tag, x in metrics.items() if tag not in histograms}
+        """End an iteration. A metric is a number, a tensor [T, N] for a histogram of its valid steps, or an image."""
+        arrays = {tag: x for tag, x in metrics.items() if math.prod(np.shape(x)) > 1}
+        histograms = {
+            tag: x for tag, x in arrays.items() if isinstance(x, Tensor) and x.shape == rollout["valid"].shape
+        }
+        self.logs.images |= {tag: as_image(tag, x) for tag, x in arrays.items() if tag not in histograms}
+        metrics = {tag: float(x) for tag, x in metrics.items() if tag not in arrays}
         for tag, number in metrics.items():
             if not math.isfinite(number):
                 raise FloatingPointError(f"{tag} is {number}, after step {self.global_step}")
@@ -2398,9 +2569,12 @@ class Run:
             self.logs.chart()
         if time.perf_counter() - self.saved_at >= self.args.checkpoint_interval:
             self.save()
-        wants_end = bool(self.callback and self.callback(self.global_step, metrics))
-        self.is_finished = wants_end or self.global_step >= self.args.total_timesteps
+        self.is_finished = self.call_back(metrics) or self.global_step >= self.args.total_timesteps
         self.began_at = time.perf_counter()  # so that `seconds` counts training alone
+
+    def call_back(self, metrics: Data) -> bool:
+        """Whether the callback asks the run to end."""
+        return bool(self.callback and self.callback(self.global_step, metrics))
 
     def save(self) -> None:
         self.logs.flush()  # first, so that the logs are never behind the checkpoint
@@ -2416,7 +2590,7 @@ class Run:
         stored.update(args=plain_flags(self.args), global_step=self.global_step, progress=self.progress, **more)
         stored.update(task=self.task, spaces=list(map(pack_space, self.spaces)))
         stored.update(is_adapted=self.source.get("is_adapted", False), script_hash=SOURCE_HASH)
-        stored.update(signature=sign(stored))
+        stored.update(signature=sign(stored["args"], SOURCE_HASH))
         data = io.BytesIO()
         torch.save(stored, data)
         torch.load(io.BytesIO(data.getvalue()), "cpu")  # a NumPy number, say, saves well and then will not load
@@ -2561,6 +2735,7 @@ class Logs:
         step = self.charted_at = run.global_step
         self.pending: dict[str, list[float]] = defaultdict(list)  # the next chart point will be their means
         self.histograms: Data = {}  # those of the latest rollout
+        self.images: Data = {}  # the latest under each tag
         self.csv = run.cleanup.enter_context((run.folder / "episodes.csv").open("ab"))
         if any(run.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
@@ -2594,13 +2769,17 @@ class Logs:
 
     def chart(self) -> None:
         step = self.charted_at = self.run.global_step
-        point = {tag: fmean(numbers) for tag, numbers in self.pending.items() if numbers}
+        point: Data = {tag: fmean(numbers) for tag, numbers in self.pending.items() if numbers}
         self.pending.clear()
         self.csv.flush()
         for tag, value in point.items():
             self.board.add_scalar(tag, value, step)
         while self.histograms:
             self.board.add_histogram(*self.histograms.popitem(), step, bins=20)  # few, as event files grow
+        while self.images:
+            tag, image = self.images.popitem()
+            self.board.add_image(tag, image, step, dataformats="HWC")
+            point[tag] = self.wandb and sys.modules["wandb"].Image(image)
         if self.wandb and point:
             self.wandb.log(point | {"global_step": step})
         self.bar.set_postfix_str(self.status(), refresh=False)
@@ -2618,6 +2797,21 @@ class Logs:
         summary = self.run.summary()
         score = "no episode has ended" if summary["train_return"] is None else f"return {summary['train_return']:,.2f}"
         return f"{score}, {summary['sps']:,.0f} steps/s"
+
+
+def as_image(tag: str, x: Any) -> np.ndarray:
+    """[height, width, channels] in bytes. Other numbers run from 0 to 1, or are scaled to fit if they go further."""
+    image = as_tensor(x, torch.device("cpu")).detach()
+    if image.ndim not in (2, 3):
+        raise UsageError(f"the metric {tag} has the shape {tuple(image.shape)}: give a number, [T, N] or one image")
+    image = torch.atleast_3d(image)
+    if image.shape[-1] not in (1, 3, 4):  # colours first, or a stack of frames to show side by side
+        image = image.movedim(0, -1) if len(image) == 3 else torch.cat(list(image), -1).unsqueeze(-1)
+    if image.dtype != torch.uint8:
+        image = image.float().nan_to_num(0, 0, 0)
+        low, high = image.min().clamp(max=0), image.max().clamp(min=1)
+        image = (255 * (image - low) / (high - low)).round().byte()
+    return image.numpy()
 
 
 def start_wandb(run: Run) -> Any:
@@ -2726,7 +2920,10 @@ def report(result: Data, path: Path) -> None:
 def try_flags(args: Args) -> None:
     """What --check-flags does. A simulator is not opened, as that may take minutes and a GPU."""
     given = given_flags(args)
+    args = Args(**given)
     stored = read_checkpoint(args.run_dir)
+    if args.device:
+        find_device(args)
     with opening(args):
         if not (stored or args.preset) and env_family(args) == "simulator":
             return  # the other flags depend on its spaces

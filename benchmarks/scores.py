@@ -7,6 +7,7 @@ Run it again to continue. The runs are kept under runs/scores/.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,12 +57,16 @@ CARDS = (
 FORAGE = "--env-id examples.forage:Forage --gamma 0.9 --update-epochs 4 --total-timesteps 1e5"
 CAR = "--env-id MountainCarContinuous-v0 --init-log-std 0 --ladder-steps None --total-timesteps 1.5e5"
 STUDENT = "--env-id examples.hidden_speeds:make --critic-obs speeds --lstm-size 64 --total-timesteps 1e5"
-RECIPES = {  # the recipe, the flags that it shares with ppo.py, and its own
-    "cards": ("transformer", CARDS, "--window 40 --memory-layers 1"),
-    "forage": ("entity-encoder", FORAGE, ""),
-    "car": ("gsde", CAR, "--sde-interval 64"),
-    "walker": ("gsde", "--env-id Walker2d-v5 --total-timesteps 3e5", ""),
-    "student": ("distillation", STUDENT, f"--teacher {COPIES}/teacher --distill-steps 6e4"),
+MIRROR = "--mirror-obs 1 2 6 7 8 3 4 5 9 10 11 15 16 17 12 13 14 --mirror-action 4 5 6 1 2 3"
+BRICKS = f"--env-id {MINATAR}/Breakout-v1 --encoder impala --update-epochs 2 --learning-rate 1e-3 --gamma 0.99"
+RECIPES = {  # a task, the flags that ppo.py and its recipes share, and each recipe's own
+    "lander": ("--env-id LunarLander-v3 --total-timesteps 5e5", {"pqn": "", "muon": ""}),
+    "walker": ("--env-id Walker2d-v5 --total-timesteps 3e5", {"mirror": MIRROR, "muon": "", "gsde": ""}),
+    "bricks": (f"{BRICKS} --total-timesteps 3e5", {"impoola": ""}),
+    "cards": (CARDS, {"transformer": "--window 40 --memory-layers 1"}),
+    "forage": (FORAGE, {"entity-encoder": ""}),
+    "car": (CAR, {"gsde": "--sde-interval 64"}),
+    "student": (STUDENT, {"distillation": f"--teacher {COPIES}/teacher --distill-steps 6e4"}),
 }
 COMMON = "--num-threads 1 --eval-episodes 0"
 
@@ -71,7 +76,6 @@ TABLES = {
         "cartpole": f"{FIVE} -- ppo.py",
         "acrobot": f"{THREE} -- ppo.py --env-id Acrobot-v1 --total-timesteps 5e5",
         "pendulum": f"{FRESH} -- ppo.py --env-id Pendulum-v1 --total-timesteps 5e5",
-        "car": f"{FRESH} -- ppo.py --env-id MountainCarContinuous-v0 --total-timesteps 3e5 --action-momentum 0.95",
         "lander": f"{THREE} -- ppo.py --env-id LunarLander-v3 --total-timesteps 1e6",
     },
     "mujoco": {
@@ -116,11 +120,9 @@ TABLES = {
         "invaders": f"{THREE} -- ppg.py --env-id {MINATAR}/SpaceInvaders-v1 {PIXELS} {PHASIC}",
     },
     "recipes": {
-        **{f"{name}/stock": f"{THREE} -- ppo.py {shared}" for name, (_, shared, _) in RECIPES.items()},
-        **{
-            f"{name}/{recipe}": f"{THREE} -- {COPIES}/{recipe}.py {shared} {own}"
-            for name, (recipe, shared, own) in RECIPES.items()
-        },
+        f"{task}/{recipe}": f"{THREE} -- {COPIES}/{recipe}.py {shared} {own}"
+        for task, (shared, recipes) in RECIPES.items()
+        for recipe, own in ({"ppo": ""} | recipes).items()
     },
 }
 # The tables' runs of ppo_multigpu.py on two ranks, by folder.
@@ -143,7 +145,8 @@ def python(command: str) -> None:
 
 def prepare_recipes() -> None:
     (ROOT / COPIES).mkdir(parents=True, exist_ok=True)
-    for recipe, _, _ in RECIPES.values():
+    shutil.copy(ROOT / "ppo.py", ROOT / COPIES)
+    for recipe in {recipe for _, recipes in RECIPES.values() for recipe in recipes}:
         subprocess.run(f"patch -o {COPIES}/{recipe}.py ppo.py recipes/{recipe}.patch".split(), cwd=ROOT, check=True)
     task = "--env-id examples.hidden_speeds:make --total-timesteps 3e5 --seed 0"
     python(f"{COPIES}/distillation.py {task} --run-dir {COPIES}/teacher {COMMON}")

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from onefile_rl.envs.masks import join_masks as join_masks
     from onefile_rl.envs.vectors import make_vector as make_vector
     from onefile_rl.formats.checkpoints import migrate as migrate
+    from onefile_rl.formats.flag_files import read_flag_file as read_flag_file
     from onefile_rl.formats.spaces import adapt_spaces as adapt_spaces
     from onefile_rl.policy.trained import load_policy as load_policy
     from onefile_rl.training.compiling import compiler as compiler
+    from onefile_rl.training.curriculum import connect_callback as connect_callback
     from onefile_rl.training.hooks import make_hooks as make_hooks
     from onefile_rl.training.scales import scale_metrics as scale_metrics
     from onefile_rl.training.self_play import play_turns as play_turns
@@ -23,6 +25,7 @@ else:
     MODULES = {
         "adapt_spaces": "formats.spaces",
         "compiler": "training.compiling",
+        "connect_callback": "training.curriculum",
         "explain_stall": "training.stalls",
         "join_masks": "envs.masks",
         "load_policy": "policy.trained",
@@ -31,6 +34,7 @@ else:
         "merge_finals": "envs.finals",
         "migrate": "formats.checkpoints",
         "play_turns": "training.self_play",
+        "read_flag_file": "formats.flag_files",
         "scale_metrics": "training.scales",
     }
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OWN = {
     "ppo_multigpu.py": """__doc__ import-atexit from-concurrent.futures from-datetime import-torch.distributed
         Args.num_envs Args.local_num_envs Args.sync_frac Args.backend Args.dist_timeout check_flags
-        Statistics.add range_of noise_ladder collect RewardScaler.forward minibatches standardize gradient_step
+        Statistics.add teach range_of noise_ladder collect RewardScaler.forward minibatches standardize gradient_step
         backpropagate update train warn mean_losses value_metrics main
         Ranks ranks all_reduce sum_gradients Stragglers RankRun SharedEpisodes SharedHook put_own_state_first
         SilentLogs""",
@@ -32,7 +32,7 @@ OWN = {
         Args.num_minibatches Args.update_epochs Args.clip_coef Args.clip_vloss Args.target_kl Args.norm_adv
         Args.ent_coef Args.recompute_adv Args.final_gamma Args.adaptive_kl Args.adam_beta1 Args.average_reward_lr
         Args.adam_eps Args.log_interval PRESETS check_flags diagnose make_batch minibatches ppo_loss a2c_loss update
-        with_scheduled_gamma adapt_rate train select""",
+        with_scheduled_gamma adapt_rates train select""",
 }
 
 

@@ -113,8 +113,11 @@ class Leak(Probe):
 class Sign(Probe):
     """Observations of 1000 +- 1 cannot be told apart without the running statistics."""
 
+    def __init__(self, offset: float = 1000) -> None:
+        self.offset = offset
+
     def observe(self) -> Any:
-        return 999.0 + 2 * self.cue
+        return self.offset - 1.0 + 2 * self.cue
 
     def outcome(self, action: Any) -> tuple[Any, bool]:
         return action == self.cue, True

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from onefile_rl.check.runs import Copy, Failed, Folder, same_weights
+from onefile_rl.check.runs import Copy, Failed, Folder, Refused, same_weights, words
 
 ENVS = "onefile_rl.check.envs:Probe"
 ENDLESS = "--gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --learning-rate 2e-2", {"max_episode_steps": 5}
@@ -41,11 +41,35 @@ def learn(script: Copy, env: str, steps: int, *flags: object) -> Folder:
         steps *= 2
     common = "--num-envs 16 --num-steps 16 --learning-rate 5e-3 --anneal-lr --ent-coef 0 --log-interval 0"
     common += f" --eval-episodes 0 --env-id {ENVS}/{env}-v0 --total-timesteps {steps}"
-    return script.train(common, work, *flags)
+    return script.train(*script.known(common, work, *flags))
+
+
+def learn_if_able(script: Copy, env: str, steps: int, *flags: object) -> Folder:
+    """For Box actions and for memory, which an algorithm may do without."""
+    if "--lstm-size" in words(flags):
+        require(script, "--lstm-size")
+    try:
+        return learn(script, env, steps, *flags)
+    except Refused as refusal:
+        message = str(refusal).strip().rpartition("\n")[2].removeprefix("Error: ")
+        if "Memory.replay" in message:  # that is a bug, and no choice
+            raise
+        raise Excused(f"the script refuses it: {message}") from None
+
+
+def chart(run: Folder, tag: str) -> np.ndarray:
+    if tag not in run.events().Tags()["scalars"]:
+        raise Excused(f"this script does not chart {tag}")
+    return run.chart(tag)[:, 1]
+
+
+def require(script: Copy, flag: str) -> None:
+    if flag not in script.flags:
+        raise Excused(f"this script has no {flag}")
 
 
 def settled_value(run: Folder) -> float:
-    return run.chart("rollout/value_mean")[-3:, 1].mean()
+    return chart(run, "rollout/value_mean")[-3:].mean()
 
 
 @probe()
@@ -85,7 +109,7 @@ def the_best_discrete_action_is_legal_and_learned(script: Copy) -> None:
 
 @probe()
 def the_best_continuous_action_is_legal_and_learned(script: Copy) -> None:
-    error = -learn(script, "Target", 8000, "--eval-episodes 1 --eval-greedy").json("eval")["returns"][0]
+    error = -learn_if_able(script, "Target", 8000, "--eval-episodes 1 --eval-greedy").json("eval")["returns"][0]
     expect(
         error < 0.6,
         f"the action is {error:.1f} from the best one, (17, 20) in a Box from 10 to 20: "
@@ -95,7 +119,9 @@ def the_best_continuous_action_is_legal_and_learned(script: Copy) -> None:
 
 @probe((5, "inf", 6.5), ("-inf", -5, -5.5))
 def a_half_open_bound_is_honoured(low: object, high: object, best: float, script: Copy) -> None:
-    run = learn(script, "Target", 4000, "--eval-episodes 1 --eval-greedy", {"low": low, "high": high, "best": [best]})
+    run = learn_if_able(
+        script, "Target", 4000, "--eval-episodes 1 --eval-greedy", {"low": low, "high": high, "best": [best]}
+    )
     error = -run.json("eval")["returns"][0]
     message = f"the action is {error:.1f} from the best one, {best}, in a Box from {low} to {high}"
     expect(error < 0.3, f"{message}: do the first actions all lie outside it?")
@@ -103,6 +129,7 @@ def a_half_open_bound_is_honoured(low: object, high: object, best: float, script
 
 @probe(("float64", 2e7, 1), ("int64", 2e7, 1), ("float32", 0, 1e-9))
 def observations_of_any_offset_and_scale_are_learned(dtype: str, offset: float, scale: float, script: Copy) -> None:
+    require(script, "--norm-obs")
     run = learn(script, "Cue", 4000, "--norm-obs --gamma 0.5", {"dtype": dtype, "offset": offset, "scale": scale})
     score = run.json("summary")["train_return"]
     message = f"a bit shown as {offset:g} + {scale:g} x bit in {dtype} scored {score:.1f}, expected 8"
@@ -111,6 +138,7 @@ def observations_of_any_offset_and_scale_are_learned(dtype: str, offset: float, 
 
 @probe()
 def a_rare_reward_keeps_its_size(script: Copy) -> None:
+    require(script, "--norm-reward")
     flags = "--norm-reward --gamma 0 --no-norm-adv --num-envs 8 --num-steps 201"
     run = learn(script, "Late", 60_000, flags, "--eval-episodes 1 --eval-greedy")
     score = run.json("summary")["train_return"]
@@ -129,7 +157,9 @@ def an_array_that_is_refilled_is_copied(script: Copy) -> None:
 
 @probe()
 def the_entropy_bonus_has_its_known_optimum(script: Copy) -> None:
+    require(script, "--ent-coef")
     run = learn(script, "Bandit", 8000, "--ent-coef 1 --no-norm-adv --no-norm-reward")
+    chart(run, "losses/entropy")  # a copy may have kept the flag, and have no entropy
     share, best = run.episodes()[-2000:, 1].mean(), math.e / (1 + math.e)
     expect(
         abs(share - best) < 0.06,
@@ -141,14 +171,16 @@ def the_entropy_bonus_has_its_known_optimum(script: Copy) -> None:
 @probe()
 def memory_recalls_a_cue(script: Copy) -> None:
     """The median of three seeds, as about one correct run in twenty learns the cue and then loses it."""
-    runs = [learn(script, "Recall", 20_000, f"--lstm-size 32 --seed {seed}") for seed in (1, 2, 3)]
+    runs = [learn_if_able(script, "Recall", 20_000, f"--lstm-size 32 --seed {seed}") for seed in (1, 2, 3)]
     score = np.median([run.json("summary")["train_return"] for run in runs])
     expect(score > 0.9, f"recalling a cue scored {score:.2f}, expected 1: is the state carried from step to step?")
 
 
 @probe()
 def memory_is_cleared_between_episodes(script: Copy) -> None:
-    score = learn(script, "Leak", 4000, "--lstm-size 32 --num-steps 2 --num-envs 64").episodes()[-1000:, 1].mean()
+    score = (
+        learn_if_able(script, "Leak", 4000, "--lstm-size 32 --num-steps 2 --num-envs 64").episodes()[-1000:, 1].mean()
+    )
     expect(
         score < 0.58,
         f"a task that only the previous episode can help with scored {score:.2f}, expected 0.5: "
@@ -159,10 +191,8 @@ def memory_is_cleared_between_episodes(script: Copy) -> None:
 @probe()
 def replay_matches_acting(script: Copy) -> None:
     work = script.optional(num_minibatches=1, update_epochs=1, e_policy=1, e_value=1)
-    run = learn(script, "Noise", 2000, "--lstm-size 16 --learning-rate 2e-2", work)
-    if "losses/old_approx_kl" not in run.events().Tags()["scalars"]:
-        raise Excused("this script logs no KL")
-    gap = np.abs(run.chart("losses/old_approx_kl")[:, 1]).max()
+    run = learn_if_able(script, "Noise", 2000, "--lstm-size 16 --learning-rate 2e-2", work)
+    gap = np.abs(chart(run, "losses/old_approx_kl")).max()
     expect(
         gap < 1e-5,
         f"before any gradient step the log-probabilities differ by {gap:.1e} from those of acting, expected 0: "
@@ -192,7 +222,7 @@ def a_seed_repeats(script: Copy) -> None:
 
 @probe()
 def a_run_resumes_and_evaluates_from_its_folder(script: Copy) -> None:
-    run = learn(script, "Sign", 5000, "--norm-obs")
+    run = learn(script, "Sign", 5000, "--norm-obs", {"offset": 1000 if "--norm-obs" in script.flags else 0})
     before, episodes = run.checkpoint(), run.episodes()
     expect(episodes[-100:, 1].mean() > 0.9, "observations of 1000 +- 1 were not learned: are they normalised?")
 
@@ -208,6 +238,14 @@ def a_run_resumes_and_evaluates_from_its_folder(script: Copy) -> None:
         f"one more rollout after {len(episodes)} episodes left {len(run.episodes())}: is the step restored?",
     )
     expect(added[:, 1].mean() > 0.9, "the resumed run forgot what it had learned: are the weights loaded?")
-    if "optimizer" in before:
-        old, new = (int(each["optimizer"]["state"][0]["step"]) for each in (before, run.checkpoint()))
-        expect(new > old, f"Adam's step count went from {old} to {new}: is the optimiser restored?")
+    after = run.checkpoint()
+    for name, part in before.items():
+        if isinstance(part, dict) and "param_groups" in part and (old := count_steps(part)):
+            new = count_steps(after[name])
+            expect(new >= old, f"the step count of {name} went from {old} to {new}: is it restored?")
+            expect(new > old or name != "optimizer", f"{name} stayed at step {old}: is it the one that trains?")
+
+
+def count_steps(optimizer: dict) -> int:
+    """0 if it does not count them, as SGD does not."""
+    return max((int(state.get("step", 0)) for state in optimizer["state"].values()), default=0)

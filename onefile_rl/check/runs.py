@@ -27,6 +27,10 @@ class Failed(Exception):
     """The script stopped, or gave a wrong answer."""
 
 
+class Refused(Failed):
+    """The script would not start with those flags, or on that task."""
+
+
 def words(flags: Iterable[object]) -> list[str]:
     """Strings are split as by a shell; dicts are --env-kwargs; anything else is one word."""
     result = []
@@ -110,11 +114,21 @@ class Copy:
         named = {"--" + name.replace("_", "-"): value for name, value in flags.items()}
         return " ".join(f"{name} {value}" for name, value in named.items() if name in self.flags)
 
+    def known(self, *flags: object) -> list[str]:
+        """Without those that this script lacks, and their values."""
+        kept = []
+        is_known = True
+        for word in words(flags):
+            is_known = word in self.flags if word.startswith("--") else is_known
+            kept += [shlex.quote(word)] if is_known else []
+        return kept
+
     def run(self, *flags: object) -> Launch:
         launch = Launch(self.path, flags)
         launch.process.join()
         if launch.process.exitcode:
-            raise Failed(f"{self.path.name} exited with {launch.process.exitcode}:\n{launch.output}")
+            kind = Refused if launch.process.exitcode == 2 else Failed
+            raise kind(f"{self.path.name} exited with {launch.process.exitcode}:\n{launch.output}")
         return launch
 
     def train(self, *flags: object) -> Folder:

@@ -40,8 +40,11 @@ def make_vector(args: Args, seeds: list[int], family: str, maker: Callable[..., 
 
 def make_simulator(args: Args, seeds: list[int], maker: Callable[..., VectorEnv]) -> VectorEnv:
     """Of --num-envs environments, however few the seeds are: it may be able to make only the size that was chosen."""
-    has_gpu = args.cuda and torch.cuda.device_count()
-    offered = {"num_envs": args.num_envs, "device": f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu"}
+    device = args.device or ("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
+    offered = {
+        "num_envs": args.num_envs,
+        "device": f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device,
+    }
     parameters = inspect.signature(maker).parameters
     vector = maker(**{name: x for name, x in offered.items() if name in parameters} | args.env_kwargs)
     if len(seeds) == args.num_envs != vector.num_envs and not args.eval_only:

@@ -32,7 +32,7 @@ STOP = "stop"
 
 Maker = Callable[[], Any]
 Holder = Callable[[Maker, int], Any]  # from the maker and an index, an object that holds one environment as its `env`
-Job = tuple[str, dict[int, tuple]] | None  # a method, and its arguments by index; None calls every `step`
+Job = tuple[str | Callable, dict[int, tuple]] | None  # a method, and its arguments by index; None calls every `step`
 
 
 class WorkerPool:
@@ -50,6 +50,7 @@ class WorkerPool:
         if len(others) > MAX_PROCESSES:
             raise UsageError(f"--vectorization async takes at most {MAX_PROCESSES:,} environments: use --num-workers")
         has_core_each = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(others)
+        self.size = len(seeds)
         self.workers: list[Worker] = []
         with ExitStack() as cleanup:
             cleanup.callback(self.stop_workers)
@@ -65,8 +66,11 @@ class WorkerPool:
             self.cleanup = cleanup.pop_all()
         atexit.register(self.close)  # or Python would wait for the workers for ever
 
-    def call(self, method: str, arguments: dict[int, tuple]) -> dict[int, Any]:
-        """Call a method of the environments whose indices are given. Returns its results, apart from None."""
+    def call(self, method: str | Callable, arguments: dict[int, tuple]) -> dict[int, Any]:
+        """Call a method of the holders whose indices are given, or a function of their environments.
+
+        Returns the results, apart from None.
+        """
 
         def only(indices: Any) -> dict[int, tuple]:
             return {index: arguments[index] for index in indices if index in arguments}
@@ -120,8 +124,10 @@ def close_env(env: Any) -> None:
 def do(job: Job, envs: dict[int, Any]) -> dict[int, Any]:
     if job is None:
         results = {index: env.step() for index, env in envs.items()}
+    elif callable(job[0]):
+        results = {index: job[0](envs[index].env, *values) for index, values in job[1].items()}
     else:
-        method, arguments = job
+        method, arguments = job[0], job[1]
         results = {index: getattr(envs[index], method)(*values) for index, values in arguments.items()}
     return {index: result for index, result in results.items() if result is not None}
 

@@ -83,10 +83,12 @@ def check_flags(args: argparse.Namespace, axes: dict[str, list], pool: Pool) -> 
     if not args.check:
         return
     axes = {"seed": [min(args.seeds)], **axes}
+    arms = list(getattr(args, "arms", {}).values()) or [[]]
     with tempfile.TemporaryDirectory() as scratch:
         jobs = []
-        for turn in range(max(map(len, axes.values()))):
+        for turn in range(max(map(len, [arms, *axes.values()]))):
             words = [word for name, values in axes.items() for word in flag_words(name, values[turn % len(values)])]
+            words += arms[turn % len(arms)]
             jobs.append(Job(args.script, [*args.flags, *words, "--check-flags"], Path(scratch, str(turn))))
         refused = next((job for job in pool.run(jobs) if job.exit_code == REFUSED), None)
         if not refused:

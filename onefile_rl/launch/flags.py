@@ -47,4 +47,6 @@ def read_flags(path: Path) -> list[str]:
         raise UsageError(f"cannot read {path} ({error}): {remedy}") from error
     if not isinstance(settings, dict) or not all(re.fullmatch(r"-*[A-Za-z][\w.-]*", name) for name in settings):
         raise UsageError(f"{path} does not map flags to values: {remedy}")
+    if "args" in settings:  # a run's config.json, which the script reads itself
+        return ["--flags-from", str(path)]
     return [word for name, value in settings.items() for word in flag_words(flag_name(name), value)]

@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import math
+import shlex
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -39,18 +40,37 @@ def grid_axis(text: str) -> tuple[str, list[str]]:
     return flag_name(name), list(dict.fromkeys(values))
 
 
+def read_arm(text: str) -> tuple[str, list[str]]:
+    """`name=FLAGS` as its name and words."""
+    name, has_flags, flags = text.partition("=")
+    with suppress(ValueError):  # a quotation mark is not closed
+        words = shlex.split(flags)
+        if name.strip() and has_flags and (not words or words[0].startswith("--")):
+            return name.strip(), words
+    raise argparse.ArgumentTypeError(f"{text} should look like 'wide=--clip-coef 0.3', or like baseline= for no flags")
+
+
 def parse_args() -> argparse.Namespace:
     parser = command.make_parser(__doc__)
     add = parser.add_argument
     add("--grid", type=grid_axis, **MANY, metavar="FLAG=A,B", help="values to try; true and false set a switch")
-    add("--flags-from", type=Path, action="append", default=[], metavar="FILE", help="more flags: a tuner's best.json")
+    add(
+        "--arms", type=read_arm, **MANY, metavar="NAME=FLAGS", help="sets of flags, which the plot calls by their names"
+    )
+    add("--flags-from", type=Path, action="append", default=[], metavar="FILE", help="a best.json or a config.json")
     add("--dry-run", action="store_true", help="print the commands or the batch script; run nothing")
     slurm.add_options(parser)
     args = command.parse_args(parser)
     slurm.check_options(args)
 
     from_files = [word for path in args.flags_from for word in read_flags(path)]
-    command.refuse_repeats(args, [name for name, _ in args.grid] + flag_names(from_files))
+    names = [name for name, _ in args.grid] + flag_names(from_files)
+    command.refuse_repeats(args, names)
+    for _, words in args.arms:
+        command.refuse_repeats(args, [*names, "arm", "exp-name", *flag_names(words)])
+    if len(dict(args.arms)) < len(args.arms):
+        raise UsageError("two of the --arms have the same name: give each its own")
+    args.arms = {name: [f"--exp-name={name}", *words] for name, words in args.arms}  # the plot labels by that
     args.flags += from_files
     args.grid = dict(args.grid)
     return args
@@ -58,12 +78,14 @@ def parse_args() -> argparse.Namespace:
 
 def make_jobs(args: argparse.Namespace) -> list[Job]:
     axes = {"seed": [str(seed) for seed in args.seeds], **args.grid}  # each seed's runs in turn
+    axes |= {"arm": list(args.arms)} if args.arms else {}
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise UsageError(f"the seeds and the grid make {count:,} runs, and the limit is {MAX_RUNS:,}: try the tuner")
     jobs = []
     for values in itertools.product(*axes.values()):
         settings = dict(zip(axes, values, strict=True))
-        words = [word for name in sorted(settings) for word in flag_words(name, settings[name])]
+        words = [word for name in sorted([*args.grid, "seed"]) for word in flag_words(name, settings[name])]
+        words += args.arms.get(settings.get("arm"), [])
         jobs.append(Job(args.script, args.flags + words, args.out / folder_name(settings)))
     return jobs
 

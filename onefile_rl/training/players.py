@@ -21,6 +21,7 @@ class AgentPlayer:
         self.obeys_masks = args.mask_actions and bool(agent.actions.counts)
         self.greedy = greedy
         self.device = agent.actions.zero.device
+        self.widest_float = agent.reward_scaler.statistics.moments.dtype  # Apple's GPUs have no float64
         self.has_memory = bool(agent.initial_state(1) or args.action_momentum)
         self.memory: Data = {}
 
@@ -49,4 +50,4 @@ class AgentPlayer:
         return tree_map(lambda x: x.contiguous().clone(), memory)
 
     def tensor(self, x: np.ndarray) -> Tensor:
-        return torch.from_numpy(x).to(self.device)
+        return torch.from_numpy(x).to(self.device, self.widest_float if x.dtype == np.float64 else None)

@@ -16,7 +16,8 @@ class TracedAdam:
         is_variant = any(group.get("amsgrad") or group.get("maximize") for group in optimizer.param_groups)
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         if not is_adam or is_variant or has_hooks:
-            raise torch._dynamo.exc.TorchDynamoException("its optimiser is not a plain Adam or AdamW")
+            reason = f"its optimiser, {type(optimizer).__name__}, is not a plain Adam or AdamW"
+            raise torch._dynamo.exc.TorchDynamoException(reason)
         self.optimizer = optimizer
         self.rates: dict[int, Tensor] = {}  # as tensors, so that a new rate needs no new graph
         self.param_groups: list[Mapping[str, Any]] = []

@@ -77,7 +77,7 @@ class Video(Hook):
             twin = None
             if run.family == "simulator" and args.eval_only:  # it may start only once, so the run opened it to film
                 vector = run.vector
-            elif run.family == "atari" and args.vectorization != "envpool":
+            elif type(run.vector.unwrapped).__name__ == "AtariVectorEnv":
                 twin = open_with(ATARI_IN_COLOUR).unwrapped  # ALE cannot render, so a twin plays the same game
                 twin.reset()
                 vector = open_with({})
