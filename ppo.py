@@ -1532,9 +1532,9 @@ def clip_gradients(agent: Agent, optimizer: Any, args: Args) -> Tensor:
     """Returns their norm before clipping; with --clip-apart, that of all but the critic's layers."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if args.clip_apart:
-        critic = [*agent.critic.parameters(), *agent.value_layer.parameters()]
-        clip_norm(critic, args.max_grad_norm or math.inf)
-        parameters = [p for p in parameters if p not in set(critic)]
+        critic = {*agent.critic.parameters(), *agent.value_layer.parameters()}
+        clip_norm([p for p in parameters if p in critic], args.max_grad_norm or math.inf)
+        parameters = [p for p in parameters if p not in critic]
     return clip_norm(parameters, args.max_grad_norm or math.inf)
 
 
@@ -1748,7 +1748,7 @@ def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
 def seeded(seed: int) -> Iterator[None]:
     """Seeds the global generators, and afterwards puts them back as they were."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with ExitStack() as cleanup, torch.random.fork_rng(gpus):
+    with ExitStack() as cleanup, torch.random.fork_rng(gpus, device_type="cuda"):
         cleanup.callback(random.setstate, random.getstate())
         cleanup.callback(np.random.set_state, np.random.get_state())
         if torch.mps.is_available():

@@ -141,6 +141,7 @@ def a_rare_reward_keeps_its_size(script: Copy) -> None:
     require(script, "--norm-reward")
     flags = "--norm-reward --gamma 0 --no-norm-adv --num-envs 8 --num-steps 201"
     run = learn(script, "Late", 60_000, flags, "--eval-episodes 1 --eval-greedy")
+    chart(run, "losses/entropy")  # a greedy policy would try the other action too seldom
     score = run.json("summary")["train_return"]
     message = f"a last step that pays 1 or 0.8 scored {score:.2f}, expected 1"
     expect(score > 0.96, f"{message}: are both clipped to the same value after scaling?")

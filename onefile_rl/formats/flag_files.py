@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, get_origin
 
 from onefile_rl.errors import UsageError, warn
 from onefile_rl.protocols import Data
@@ -72,7 +72,10 @@ def read_value(value: Any, marks: list, takes_list: bool) -> Any:
     """Raises a TypeError that names the kinds of value which the flag takes. The script checks its range."""
     if takes_list and isinstance(value, list):
         return [read_value(entry, marks, takes_list=False) for entry in value]
-    if any(getattr(mark, "__origin__", mark) in (dict, list) for mark in marks):
+    containers = [get_origin(mark) or mark for mark in marks]
+    if dict in containers and not isinstance(value, dict):
+        raise TypeError("a JSON object")
+    if dict in containers or list in containers:
         return value
     kinds = [kind for kind in KIND_NAMES if kind in marks]
     if Any in marks or any(isinstance(mark, str) and mark != "free" for mark in marks):  # an id, or a choice

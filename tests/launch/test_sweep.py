@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ROOT, SCRIPTS, Folder, wait_until
-from in_process import call
+from harness import ROOT, SCRIPTS, Folder, Script, same_weights, wait_until
+from in_process import call, train
 from launchers import running, started, text, toy
 from stored import RUN_FLAGS, SWEEP_FLAGS, unpacked
 
@@ -189,3 +189,24 @@ def test_a_sweep_of_release_3_is_whole_and_continues_with_its_own_script():
     episodes = text(run.path / "episodes.csv")
     assert "1 of 1" in sweep("--out sweep --seeds 2 --grid clip-coef=0.3", *script, "--total-timesteps 1024")
     assert text(run.path / "episodes.csv").startswith(episodes) and 1024 <= run.step() < 1024 + 64
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--arms wide", "should look like"),
+        ("--arms 'wide=clip-coef 0.3'", "should look like"),
+        ("--arms a= 'a=--gamma 0.9'", "same name"),
+        ("--arms 'a=--num-envs 4'", "--num-envs is set twice"),
+        ("--arms 'a=--gamma 0.9' --grid gamma=0.5,0.6", "--gamma is set twice"),
+        ("--arms a= 'b=--gama 0.9'", "--gama"),
+    ],
+)
+def test_a_bad_arm_starts_no_run(flags, message):
+    assert message in sweep(flags, *SMALL, code=2) and not list(Path().rglob("*seed=*"))
+
+
+def test_a_sweep_takes_a_run_s_flags():
+    first = train(Script(ROOT / "ppo.py"), "--gamma 0.5 --seed 2")
+    sweep("--seeds 2 --flags-from", first.path / "config.json", "--", ROOT / "ppo.py")
+    assert same_weights(first, Folder(OUT / "seed=2"))

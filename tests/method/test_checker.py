@@ -1,7 +1,7 @@
 """onefile-check: its probes on our scripts, and what it tells the owner of a copy."""
 
 import pytest
-from copies import PLAIN, edited
+from copies import PLAIN, edited, patched
 from in_process import call
 from stored import released_script
 
@@ -34,3 +34,18 @@ def test_a_bad_flag_and_a_fenced_copy_each_get_one_message():
     assert output.count("--vf-coef") == 1 and "Traceback" not in output
     (message,) = "".join(call(main, released_script("ppo"), code=2)).splitlines()
     assert "Upgrading a copy" in message
+
+
+@pytest.mark.slow
+def test_a_copy_that_is_no_longer_ppo_gets_the_probes_that_apply():
+    output, _ = call(main, patched("pqn").path, "--skip recalls offset")
+    for name in "a time limit bootstraps", "the best discrete action", "a run resumes", "a seed repeats":
+        assert f"passed  {name}" in output
+    assert "needs a Discrete action" in output and "has no --ent-coef" in output and "as --skip asks" in output
+    truncation_ends = "next_values * ~terminated", "next_values * ~(terminated | truncated)"
+    assert "truncation treated" in call(main, patched("pqn", truncation_ends).path, "--only a_time_limit", code=1)[0]
+
+
+def test_a_memory_that_is_refused_for_a_bug_is_no_skip():
+    script = edited(("keep = ~start.unsqueeze(-1)", "keep = 1"))
+    assert verdict(script, "memory_is_cleared_between_episodes")[0] == "FAILED"

@@ -160,8 +160,8 @@ def test_a_callback_on_one_rank_ends_all_and_evaluations_change_no_weight():
 
 
 def test_each_rank_has_a_simulator_of_its_own_and_all_adapt_one_rate():
-    spy = "lambda *x, real=script.adapt_rate: print(real(*x), file=file) or real(*x)"
-    program = with_code("file = open(f'rates-{script.ranks.rank}', 'a', 1)", f"script.adapt_rate = {spy}")
+    spy = "lambda groups, *x, real=script.adapt_rates: real(groups, *x) or print(groups[0]['lr'], file=file)"
+    program = with_code("file = open(f'rates-{script.ranks.rank}', 'a', 1)", f"script.adapt_rates = {spy}")
     flags = "--env-id simulators:Scripted-v0 --preset robot --hidden-size 8 --adaptive-kl 1e-4 --log-info terms/t"
     kwargs = {"once": True, "diary": "diary", "limit": 4}
     run = succeed(torchrun(2, SMALL, flags, kwargs, "--total-timesteps 320 --eval-episodes 1", script=program))

@@ -1,10 +1,15 @@
 """Applies each patch in recipes/ to a copy of ppo.py, and checks that it does what its head says."""
 
+import copy
+import re
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from copies import PLAIN, imported, patched, train_with_a_stop
-from harness import Setup, same_weights
+from gymnasium.spaces import Box
+from harness import ROOT, Setup, same_weights
 from in_process import refusal, train
 
 QUICK = "--num-envs 16 --num-steps 32 --num-minibatches 2 --update-epochs 4 --eval-episodes 0 --log-interval 0"
@@ -180,3 +185,83 @@ def test_a_teacher_obeys_masks_must_fit_and_is_not_held_back_by_the_kl():
     assert same_weights(free, train(script, *flags, "--target-kl 1e-12 --adaptive-kl 1e-12"))
     assert "other spaces" in refusal(script, teacher)
     assert "no memory" in refusal(script, "--teacher", train(script, "--lstm-size 4").path)
+
+
+def test_muon_moves_hidden_layers_as_torch_s_does_and_the_others_as_adam():
+    setup = Setup(imported(patched("muon")), "--learning-rate 0.01")
+    ours, theirs = setup.agent, copy.deepcopy(setup.agent)
+    before = copy.deepcopy(ours.state_dict())
+    hidden = [x.weight for x in (*theirs.actor[::2], *theirs.critic[::2])]
+    optimizers = [
+        setup.module.make_muon(ours, setup.args),
+        torch.optim.Muon(hidden, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Adam([p for p in theirs.parameters() if p not in set(hidden)], 0.01, eps=1e-5),
+    ]
+    for _ in range(3):
+        for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
+            q.grad = torch.randn_like(p)
+            p.grad = q.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for (name, p), q in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        assert (p - q).norm() < 0.05 * (q - before[name]).norm(), name  # torch's works in bfloat16
+
+
+def test_muon_learns_through_a_stop():
+    assert train_with_a_stop(patched("muon"), 20_000, QUICK).json("summary")["train_return"] > 60  # random play gets 22
+
+
+def test_impoola_does_not_see_where_a_thing_is():
+    def change(script):
+        args = script.args("--encoder impala --no-norm-obs")
+        encoder = script.module.ImageEncoder(Box(0, 255, (8, 512, 3), np.uint8), args)
+        images = torch.zeros(3, 8, 512, 3, dtype=torch.uint8)
+        images[1, :, 200:208] = images[2, :, 296:304] = 255  # far from the edges, and a whole number of strides apart
+        blank, left, right = encoder(images)
+        return ((left - right).norm() / (left - blank).norm()).item()
+
+    assert change(imported(patched("impoola"))) < 1e-3 and change(PLAIN) > 0.5
+
+
+def test_the_mirror_loss_makes_a_policy_symmetric_and_a_false_mirror_is_refused():
+    def asymmetry(coefficient):
+        flags = task, "--mirror-obs 1 -2 -3 --mirror-action -1 --total-timesteps 3000 --num-steps 64"
+        flags += (f"--mirror-coef {coefficient}",)
+        policy = script.module.load_policy(train(script, *flags).path)
+        obs = np.random.default_rng(0).uniform(-1, 1, (100, 3)).astype(np.float32)
+        return np.abs(policy(obs, batched=True) + policy(obs * [1, -1, -1], batched=True)).mean()
+
+    script, task = imported(patched("mirror")), "--env-id Pendulum-v1"
+    assert asymmetry(40) < asymmetry(0) / 5
+    assert "1 to 3 once" in refusal(script, task, "--mirror-obs 1 2 --mirror-action -1")
+    assert "no mirror" in refusal(script, task, "--mirror-obs 2 3 1 --mirror-action -1")
+
+
+def test_walker2d_s_mirror_is_a_symmetry_of_its_physics():
+    head = (ROOT / "recipes/mirror.patch").read_text()
+    for_obs, for_action = (np.array(x.split(), int) - 1 for x in re.findall(r"--mirror-\w+ ([\d ]+)", head))
+    env, twin = gym.make("Walker2d-v5").unwrapped, gym.make("Walker2d-v5").unwrapped
+    obs, _ = env.reset(seed=0)
+    twin.reset(seed=0)
+    twin.set_state(np.append(env.data.qpos[0], obs[for_obs][:8]), obs[for_obs][8:])
+    for action in np.random.default_rng(0).uniform(-0.3, 0.3, (20, 6)):
+        np.testing.assert_allclose(twin.step(action[for_action])[0], env.step(action)[0][for_obs], atol=1e-3)
+
+
+def test_pqn_s_targets_are_q_lambda_returns_over_legal_actions():
+    setup = Setup(imported(patched("pqn")), "--env-id Taxi-v4 --gamma 0.9 --gae-lambda 0.7 --no-norm-reward")
+    setup.perturb(0.5)
+    rollout = setup.collect()
+    legal = rollout["legal"].squeeze(-2)
+    assert legal[:-1].gather(-1, rollout["action"]).all()
+    best = setup.agent(rollout)[0].q.masked_fill(~legal, -1e9).amax(-1)
+    expected = [best[-1]]
+    for t in reversed(range(8)):
+        expected.insert(0, rollout["reward"][t].float() + 0.9 * (0.7 * expected[0] + 0.3 * best[t + 1]))
+    torch.testing.assert_close(setup.batch(rollout)["return"], torch.stack(expected[:-1]), atol=1e-4, rtol=1e-4)
+
+
+def test_pqn_learns_through_a_stop():
+    run = train_with_a_stop(patched("pqn"), 30_000, "--log-interval 0 --eval-episodes 5")
+    assert run.chart("charts/epsilon")[[0, -1], 1] == pytest.approx([1, 0.01])
+    assert run.json("summary")["eval_return"] > 100  # random play gets 22

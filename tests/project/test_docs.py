@@ -12,18 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SCRIPTS, Folder, Job, Script
+from harness import ROOT, SCRIPTS, Folder, Job, Script, same_weights
+from manual import command, commands, example, examples
 
 SMALL = "--total-timesteps 1 --num-steps 4 --num-minibatches 1 --eval-episodes 1 --eval-max-steps 5"
-
-
-def commands(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.slow
@@ -61,7 +53,7 @@ def test_from_a_copy_to_a_figure():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_whole_study():
-    copy, tune, sweep, plot = commands("docs/experiments.md")
+    copy, tune, sweep, plot = commands("docs/experiments.md")[-4:]
     for name in "ppo.py", "tools":
         Path(name).symlink_to(ROOT / name)
     subprocess.run(copy, check=True)
@@ -157,3 +149,34 @@ def test_the_walk_through():
 
     job = Job(ROOT / "tests/support/torchrun.py", ["--local-addr 127.0.0.1", *torchrun[1:], SMALL])
     assert job.wait() == 0 and Folder("runs/two").json("config")["args"]["num_envs"] == 16, job.output
+
+
+def test_a_run_is_repeated():
+    script = Script(ROOT / "ppo.py")
+    script.run(command("experiments", "--run-dir first"), "--total-timesteps 2000 --eval-episodes 0")
+    script.run(command("experiments", "--run-dir again"))
+    assert same_weights(Folder("first"), Folder("again"))
+
+
+@pytest.mark.slow
+def test_named_arms():
+    sweep, plot = (words for words in commands("docs/experiments.md") if "runs/arms" in words)
+    for name in "ppo.py", "tools":
+        Path(name).symlink_to(ROOT / name)
+    sweep[sweep.index("--arms") - 2 : sweep.index("--arms")] = []  # one seed
+    subprocess.run([sys.executable, *sweep[1:], *"--num-envs 1 --total-timesteps 600".split()], check=True)
+    table = subprocess.check_output([sys.executable, *plot[1:]], text=True)
+    assert all(f"| {name} | 1 |" in table for name in ("baseline", "wide clip", "small steps"))
+    flags = [Folder(path.parent).json("config")["args"] for path in Path("runs/arms").glob("*/summary.json")]
+    arms = {run["exp_name"]: (run["clip_coef"], run["update_epochs"]) for run in flags}
+    assert arms == {"baseline": (0.2, 4), "wide clip": (0.4, 4), "small steps": (0.2, 8)}
+
+
+@pytest.mark.slow
+def test_the_curriculum():
+    """Episodes of ten steps always score well enough."""
+    program = example("experiments", "def curriculum").replace('{"g": 2.0}', '{"g": 2.0, "max_episode_steps": 10}')
+    Path("program.py").write_text(program.replace("200_000", "6000, run_dir='run'"))
+    subprocess.run([sys.executable, "program.py"], check=True)
+    progress = Folder("run").checkpoint()["progress"]
+    assert progress["env_settings"] == {"g": 2 + 0.5 * progress["iteration"]}

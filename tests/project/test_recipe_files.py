@@ -19,7 +19,10 @@ FLAGS = {
     "gru": "--lstm-size 4",
     "transformer": "--lstm-size 4 --window 3",
     "entity-encoder": "--env-id examples.forage:Forage",
+    "mirror": "--mirror-obs 1 -2 -3 --mirror-action -1",
+    "pqn": "--env-id CartPole-v1",
 }
+COMBINING = [name for name in RECIPES if name != "pqn"]
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")  # the heads import the probes by another name
@@ -38,7 +41,7 @@ def test_each_applies_cleanly_and_any_two_apply_unless_the_manual_says_otherwise
     stale = [name for name in RECIPES if re.search("fuzz|FAILED", apply(name).stdout)]
     assert not stale, "ppo.py has changed around these: run tools/refresh_recipes.py"
     assert sorted(re.findall(r"\(\.\./recipes/([\w-]+)\.patch\) \|", PAGE)) == RECIPES
-    clashes = {frozenset(pair) for pair in itertools.permutations(RECIPES, 2) if apply(*pair).returncode}
+    clashes = {frozenset(pair) for pair in itertools.permutations(COMBINING, 2) if apply(*pair).returncode}
     assert clashes == set(map(frozenset, re.findall(r"`([\w-]+)`\swith\s`([\w-]+)`", PAGE)))
 
 
@@ -80,8 +83,10 @@ def test_its_run_loads_and_exports(name):
 
 @pytest.mark.exhaustive
 def test_any_two_that_apply_also_train():
-    for pair in itertools.combinations(RECIPES, 2):
-        if {*pair} == {"curriculum", "entity-encoder"} or apply(*pair).returncode:  # the first is for Pendulum
+    for pair in itertools.combinations(COMBINING, 2):
+        needs_other_task = "entity-encoder" in pair and {"curriculum", "mirror"} & {*pair}  # those are for Pendulum
+        mirrors_memory = "mirror" in pair and {"gru", "transformer"} & {*pair}
+        if needs_other_task or mirrors_memory or apply(*pair).returncode:
             continue
         copy = imported(Script("my_ppo.py"))
         flags = ["--env-id Pendulum-v1", *(FLAGS.get(name, "") for name in pair)]
@@ -90,13 +95,16 @@ def test_any_two_that_apply_also_train():
         assert Folder(trained(copy, *flags)).step() >= 96, pair
 
 
-def test_the_manual_s_map_encoder_and_normalizer_fit_the_script():
+def test_the_manual_s_map_and_encoder_fit_the_script():
     names = re.findall(r"`(\w+)`", PAGE.partition("| Flags |")[2].partition("\n\n")[0])
     assert {name for name in names if not hasattr(PLAIN.module, name)} == {"info"}
-    classes = "".join(re.findall(r"(?s)```python\n(class .*?)```", PAGE))
+    classes = "".join(re.findall(r"(?s)```python\n(class Embedding.*?)```", PAGE))
     changes = ("def train(", classes + "def train("), ("return OneHot(", "return Embedding(")
-    copy = imported(edited(*changes, ("= Normalizer(self.size", "= PeakNormalizer(self.size")))
+    copy = imported(edited(*changes))
     weights = Folder(trained(copy, "--env-id Taxi-v4")).checkpoint()["agent"]
     assert weights["encoder.parts.obs.table.weight"].shape == (500, 32)
-    normalizer = copy.module.load_policy(trained(copy)).agent.encoder.parts["obs"].normalizer
-    assert normalizer(normalizer.peak).tolist() == [1] * 4
+
+
+def test_the_newer_recipes_need_at_most_three_hunks():
+    for name in "muon", "impoola", "mirror":
+        assert 0 < (ROOT / f"recipes/{name}.patch").read_text().count("\n@@ ") <= 3

@@ -2,11 +2,16 @@
 
 import itertools
 import os
+from functools import partial
+from unittest import mock
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from harness import ROOT, SCRIPTS, Script, Setup, refused, same_weights
-from in_process import again, train
+from in_process import again, refusal, train
+from manual import command
 from stand_in import DEVICE, as_the_gpu
 
 pytestmark = [pytest.mark.scripts("ppo"), pytest.mark.filterwarnings("ignore:.*to a meta parameter")]
@@ -65,6 +70,46 @@ def test_a_simulator_on_a_device_without_float64(script):
     with as_the_gpu(script.module, lacking=[torch.float64]):
         actual = train(script, flags, "simulators:OnADevice")
     assert same_weights(actual, train(script, flags, "simulators:Scripted"))
+
+
+APPLE = TASKS | {
+    "float64": ("--env-id HalfCheetah-v5", {"max_episode_steps": 5}),
+    "turns": ("--env-id small_games:Bargain",),
+    "game": ("--env-id small_games:Relay",),
+}
+
+
+@pytest.mark.parametrize(("name", "task"), [*[("ppo", x) for x in APPLE], *[(x, "float64") for x in SCRIPTS[1:]]])
+def test_a_device_without_float64_trains_as_the_cpu_does_and_its_runs_move(name, task, monkeypatch):
+    def trained(*flags):
+        return train(script, *APPLE[task], "--hidden-size 8 --learning-rate 1e-3 --total-timesteps 64", *flags)
+
+    script = Script(ROOT / f"{name}.py")
+    monkeypatch.setattr(torch.optim, "Adam", lambda *x, real=torch.optim.Adam, **y: real(*x, **y | {"eps": 1e-5}))
+    on_cpu = trained("--env-id simulators:Scripted" * (task == "simulator"))
+    expected = on_cpu.checkpoint()["agent"]
+    with as_the_gpu(script.module, lacking=[torch.float64]):
+        on_device = trained("--device meta --eval-episodes 1 --eval-max-steps 6")
+        assert "on meta" in on_device.output and "on meta" not in trained().output, "it is taken only when asked"
+        assert "on meta" in again(script, on_cpu, "--device meta --total-timesteps 128").output
+    torch.testing.assert_close(on_device.checkpoint()["agent"], expected, atol=1e-3, rtol=1e-3, check_dtype=False)
+    assert again(script, on_cpu, "--total-timesteps 192").step() >= 192, "it goes on where there is no such device"
+
+
+def test_actions_from_float32_stay_within_a_box_of_float64(script):
+    space = script.module.Box(-0.1, 0.1, (2,), np.float64)  # float32 rounds 0.1 up
+    wrapper = partial(gym.wrappers.TransformAction, func=lambda x: taken.append(x) or x[:1], action_space=space)
+    taken = []
+    with as_the_gpu(script.module, lacking=[torch.float64]), mock.patch.object(script.module, "WRAPPERS", [wrapper]):
+        train(script, "--env-id Pendulum-v1 --init-log-std 2 --device meta")
+    assert all(x in space for x in taken) and np.max(taken) == 0.1
+
+
+def test_the_manual_s_command_for_apple(script):
+    flags = command("experiments", "--device mps").replace("mps", "meta"), "--total-timesteps 8 --hidden-size 8"
+    with as_the_gpu(script.module, lacking=[torch.float64]):
+        assert "--compile" in refusal(script, *flags, "--compile")
+        assert "on meta" in train(script, *flags).output
 
 
 def test_the_lstm_s_weights_lie_as_cudnn_wants_them(script, monkeypatch):

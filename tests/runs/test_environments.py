@@ -118,7 +118,7 @@ def test_atari_s_frames_follow_an_edit(script, monkeypatch, env_id):
 def test_wrappers_apply_or_are_refused(script, monkeypatch):
     monkeypatch.setattr(script.module, "WRAPPERS", [lambda env: gym.wrappers.TransformReward(env, lambda x: -x)])
     result = train(script, "--eval-episodes 1").json("eval")
-    assert result["returns"] == [-result["lengths"][0]] and "WRAPPERS" in refusal(script, "--env-id ALE/Pong-v5")
+    assert result["returns"] == [-result["lengths"][0]] and "WRAPPERS" in refusal(script, "--env-id CoinrunEasy-v0")
 
 
 def test_taxi_s_mask_is_obeyed_unless_that_is_turned_off(script):

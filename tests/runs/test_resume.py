@@ -32,7 +32,7 @@ USES = (
 )
 FREE = """total_timesteps run_dir checkpoint_interval log_interval eval_episodes eval_greedy eval_max_steps track
     capture_video wandb_project_name wandb_entity cuda torch_deterministic num_threads compile num_workers tf32
-    bf16 backend dist_timeout n_aux_grad_accum log_info eval_interval eval_env_kwargs eval_seed"""
+    bf16 device backend dist_timeout n_aux_grad_accum log_info eval_interval eval_env_kwargs eval_seed"""
 
 
 def wait_for_rows(count):

@@ -113,14 +113,17 @@ def built_on_the_host(make):
 
 @contextmanager
 def as_the_gpu(module, lacking=()):
-    """In this block, --cuda puts that script's agent on the stand-in."""
+    """In this block, --cuda or --device meta puts that script's agent on the stand-in."""
     builders = {name: built_on_the_host(getattr(torch, name)) for name in ("tensor", "as_tensor")}
+    find_device = module.find_device
     COUNTS.clear()
     LACKING.update(lacking)
+    module.widest_float.cache_clear()
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     try:
         with (
-            mock.patch.object(module, "find_device", lambda args: DEVICE if args.cuda else CPU),
+            mock.patch.object(module, "find_device", lambda args: DEVICE if args.cuda else find_device(args)),
+            mock.patch.object(torch.accelerator, "current_accelerator", return_value=DEVICE),
             mock.patch.multiple(torch, **builders),
             mock.patch.object(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused"),
             mock.patch("torch.nn.utils.clip_grad._device_has_foreach_support", return_value=True),
