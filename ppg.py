@@ -65,6 +65,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Space
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -332,15 +333,15 @@ def check_whole_games(settings: Data, is_procgen: bool = False) -> None:
 
 
 def atari_settings(args: Args) -> Data:
-    """ATARI overrides those of ALE's own ids, and --env-kwargs overrides all."""
+    """The id's, then ATARI's, then --env-kwargs. An id of your own keeps its frame skip and its actions."""
     spec = find_spec(args.env_id)
     registered = dict(repeat_action_probability=0.25, max_episode_steps=spec.max_episode_steps) | spec.kwargs
-    stock = dict(
-        frameskip=(1, 4), full_action_space=(False,), obs_type=("rgb", "grayscale"), render_mode=("rgb_array",)
+    usual: Data = dict(
+        frameskip=(1, 4), full_action_space=[False], obs_type=["rgb", "grayscale"], render_mode=["rgb_array"]
     )
-    registered = {name: x for name, x in registered.items() if x is not None and x not in stock.get(name, ())}
-    unusual = {name: x for name, x in registered.items() if name in stock}
-    settings: Data = registered | ATARI | unusual | args.env_kwargs
+    registered = {name: x for name, x in registered.items() if x is not None and x not in usual.get(name, ())}
+    own = {name: x for name, x in registered.items() if name in usual}
+    settings: Data = registered | ATARI | own | args.env_kwargs
     check_whole_games(settings)
     if spec.additional_wrappers or not isinstance(settings["frameskip"], int):
         raise UsageError(f"cannot use {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
@@ -356,9 +357,9 @@ def make_atari(
     img_height: int, img_width: int, grayscale: bool, stack_num: int, frameskip: int,
     noop_max: int = 30, use_fire_reset: bool = True, **settings: Any,
 ) -> gym.Env:  # fmt: skip
-    """One game, with the frames that ALE's vector environment gives."""
-    settings.update(frameskip=1, obs_type="grayscale" if grayscale else "rgb")
-    env = importlib.import_module("ale_py.env").AtariEnv(**settings)
+    """One game, preprocessed as in ALE's vector environment."""
+    colours = "grayscale" if grayscale else "rgb"
+    env = importlib.import_module("ale_py.env").AtariEnv(frameskip=1, obs_type=colours, **settings)
     if use_fire_reset and env.get_action_meanings()[1] == "FIRE":
         env = FireAtStart(env)
     env = gym.wrappers.AtariPreprocessing(env, noop_max, frameskip, (img_width, img_height), grayscale_obs=grayscale)
@@ -1018,14 +1019,16 @@ def update_normalizers(agent: Agent, batch: Data) -> None:
 
 def teach(normalizer: Any, rows: Tensor) -> None:
     """Call its `observe`. What that learned outside its buffers would be missing from a loaded policy."""
-    before = plain_attributes(normalizer)
+    before = unsaved_attributes(normalizer)
     normalizer.observe(rows)
-    for name, _ in plain_attributes(normalizer).items() - before.items():
-        raise UsageError(f"{type(normalizer).__name__}.{name} changes, and would not be saved: make it an nn.Buffer")
+    if changed := [name for name, x in unsaved_attributes(normalizer).items() if x != before.get(name)]:
+        raise UsageError(f"{type(normalizer).__name__}.{changed[0]} would not be saved: make it a persistent nn.Buffer")
 
 
-def plain_attributes(module: nn.Module) -> dict[str, str]:
-    return {name: repr(x) for name, x in vars(module).items() if name not in nn.Module.__annotations__}
+def unsaved_attributes(module: nn.Module) -> Data:
+    attributes = vars(module) | dict(module.named_buffers())
+    names = attributes.keys() - module.state_dict().keys() - nn.Module.__annotations__.keys()
+    return {name: describe(attributes[name]) for name in sorted(names)}
 
 
 def range_of(rows: Tensor) -> Tensor:
@@ -1763,7 +1766,7 @@ def keep_buffer(run: Run) -> Iterator[list[Data]]:
 
 def adapt_rates(param_groups: list[Data], kl: float, target: float) -> None:
     """--adaptive-kl: the first learning rate moves by rsl_rl's factors and bounds, and the others in proportion."""
-    earlier = rate = param_groups[0]["lr"]
+    earlier = rate = next((group["lr"] for group in param_groups if group["lr"]), 0)  # a group may be frozen
     if kl > 2 * target:
         rate = min(rate, max(rate / 1.5, 1e-5))
     elif kl < target / 2:
@@ -1912,7 +1915,7 @@ def value_metrics(batch: Data) -> dict[str, float]:
 
 def find_device(args: Args) -> torch.device:
     if not has_device(args.device):
-        raise UsageError(f"torch finds no device {args.device!r} here: use --device cpu, or leave the flag out")
+        raise UsageError(f"torch finds no device {args.device!r} here: --device takes cpu, cuda or mps, with no number")
     if args.compile and args.device not in (None, "cpu", "cuda"):
         raise UsageError(f"--compile does not work with --device {args.device}: leave one out")
     name = args.device or ("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
@@ -2400,8 +2403,8 @@ def env_sources(env_id: Any) -> dict[str, str]:
     return dict(sorted(sources.items()))
 
 
-def describe_maker(x: Any, outer: tuple = ()) -> Any:
-    """What tells apart two partials, lambdas or classes of the main program, and is the same in another process."""
+def describe(x: Any, outer: tuple = ()) -> Any:
+    """What tells apart two objects, lambdas or classes of the main program, and is the same in another process."""
     is_in_main = getattr(x, "__module__", None) == "__main__"
     if any(x is each for each in outer):
         return "itself"
@@ -2426,7 +2429,7 @@ def describe_maker(x: Any, outer: tuple = ()) -> Any:
     if not isinstance(x, tuple | list | dict | set | frozenset):
         return re.sub(r" (at 0x|from ').*", "", repr(x))  # without addresses and paths
     parts = x.items() if isinstance(x, dict) else x if isinstance(x, tuple | list) else sorted(x, key=repr)
-    return [describe_maker(part, outer) for part in parts if len(outer) < 16]
+    return [describe(part, outer) for part in parts if len(outer) < 16]
 
 
 def digest(x: Any) -> str:
@@ -2458,16 +2461,6 @@ def load_policy(run_dir: str | os.PathLike, env_id: str | None = None) -> Any:
 # ---- A run -----------------------------------------------------------------------------------------------------------
 
 
-def needs_envs(callback: Any) -> bool:
-    """Whether it takes more than the step and the metrics."""
-    try:
-        with suppress(ValueError):  # a built-in may have no signature
-            inspect.signature(callback or print).bind(0, {})
-    except TypeError:
-        return True
-    return False
-
-
 class Run:
     """The bookkeeping of one experiment: its flags, its environments, its folder, and when to log and save."""
 
@@ -2478,7 +2471,7 @@ class Run:
         self.cleanup = cleanup
         self.given = given_flags(args)
         args = Args(**self.given)  # with those of --flags-from
-        maker = digest(describe_maker(args.env_id))  # before a call can change what it holds
+        maker = digest(describe(args.env_id))  # before a call can change what it holds
         self.stored = self.read(args.run_dir)  # the checkpoint to continue or evaluate; empty for a new run
         self.source = self.stored or self.read(args.init_from)  # the checkpoint that gives the first weights
         self.args = args = resolve(self.given, self.stored, self.source)
@@ -2610,16 +2603,19 @@ class Run:
                 teach(copy.deepcopy(normalizer), rows)
 
     def check_optimizers(self) -> None:
-        """Those in `train` and in the agent. One that is not saved would start anew whenever the run continues."""
+        """One that is not saved would start anew when the run continues, so look in `train` and in the agent."""
         modules = nn.ModuleList(x for x in (self.agent, *self.parts.values()) if isinstance(x, nn.Module))
         scopes = [frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is train.__code__]
         scopes += map(vars, modules.modules())
-        for name, x in (item for scope in scopes for item in scope.items()):
-            if isinstance(x, torch.optim.Optimizer | LRScheduler) and x not in self.parts.values():
-                raise UsageError(f"{name} would not be saved: give it to run.restore, as {name}={name}")
+        for name, value in (item for scope in scopes for item in scope.items()):
+            for x in tree_leaves(value):
+                if isinstance(x, torch.optim.Optimizer | LRScheduler) and x not in self.parts.values():
+                    raise UsageError(f"the {type(x).__name__} in `{name}` would not be saved: give it to run.restore")
         for name, part in self.parts.items():
             if {p for group in getattr(part, "param_groups", []) for p in group["params"]} - set(modules.parameters()):
                 raise UsageError(f"{name} trains weights that would not be saved: make their module part of Agent")
+            if isinstance(part, LRScheduler) and (self.args.anneal_lr or getattr(self.args, "adaptive_kl", None)):
+                raise UsageError(f"{name} would be overruled: use --no-anneal-lr, and no --adaptive-kl")
 
     def note_budget(self) -> None:
         """A run whose schedule gets a new budget midway is not the run that had it from the start."""
@@ -2646,9 +2642,7 @@ class Run:
             raise UsageError("remove NormalizeObservation and NormalizeReward: the agent scales both, and saves how")
         self.check_optimizers()
         self.hooks = self.make_hooks()
-        if "env_settings" in self.progress or needs_envs(self.callback):
-            require_package("A callback that changes the environments")
-            self.callback = onefile_rl.connect_callback(self.callback, self)
+        self.connect_callback()
         with refusing(EnvError, f"cannot start {self.args.env_id}", "correct it"), torch.inference_mode():
             envs = Envs(self.vector, self.agent.actions, self.args)
             if stagger := find_method(self.vector, "stagger"):
@@ -2665,6 +2659,12 @@ class Run:
         self.is_finished = self.global_step >= self.args.total_timesteps
         self.began_at = self.saved_at = time.perf_counter()
         return envs
+
+    def connect_callback(self) -> None:
+        takes_envs = inspect.isfunction(self.callback) and "envs" in inspect.signature(self.callback).parameters
+        if takes_envs or "env_settings" in self.progress or (self.callback and HAS_PACKAGE):
+            require_package("A callback that changes the environments")
+            self.callback = onefile_rl.connect_callback(self.callback, self)
 
     def make_hooks(self) -> list[Any]:
         args = self.args
@@ -2745,10 +2745,7 @@ class Run:
     def record(self, rollout: Data, metrics: Data) -> None:
         """End an iteration. A metric is a number, a tensor [T, N] for a histogram of its valid steps, or an image."""
         arrays = {tag: x for tag, x in metrics.items() if math.prod(np.shape(x)) > 1}
-        histograms = {
-            tag: x for tag, x in arrays.items() if isinstance(x, Tensor) and x.shape == rollout["valid"].shape
-        }
-        self.logs.images |= {tag: as_image(tag, x) for tag, x in arrays.items() if tag not in histograms}
+        self.logs.add_arrays(arrays, rollout["valid"])
         metrics = {tag: float(x) for tag, x in metrics.items() if tag not in arrays}
         for tag, number in metrics.items():
             if not math.isfinite(number):
@@ -2761,7 +2758,6 @@ class Run:
         self.progress["episodes"] += len(episodes["row"])
         self.progress["recent_returns"] = [*self.progress["recent_returns"], *episodes["return"].tolist()][-100:]
         self.logs.add(metrics)
-        self.logs.histograms = {tag: x[rollout["valid"]] for tag, x in histograms.items() if step_counts.any()}
         metrics |= self.logs.add_episodes(steps, episodes)
         for hook in self.hooks:
             more = hook.after_iteration(rollout)
@@ -2938,8 +2934,8 @@ class Logs:
         self.run = run
         step = self.charted_at = run.global_step
         self.pending: dict[str, list[float]] = defaultdict(list)  # the next chart point will be their means
-        self.histograms: Data = {}  # those of the latest rollout
-        self.images: Data = {}  # the latest under each tag
+        self.histograms: Data = {}  # the latest under each tag
+        self.images: Data = {}
         self.csv = run.cleanup.enter_context((run.folder / "episodes.csv").open("ab"))
         if any(run.folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)  # TensorBoard reads files in order of name, which is only right for different seconds
@@ -2960,6 +2956,15 @@ class Logs:
         for tag, number in metrics.items():
             self.pending[tag].append(number)
 
+    def add_arrays(self, arrays: Data, valid: Tensor) -> None:
+        steps, num_envs = valid.shape
+        for tag, array in arrays.items():
+            x = array.detach() if isinstance(array, Tensor) else as_tensor(array, valid.device)
+            if x.dtype != torch.uint8 and x.shape[:2] in ((steps, num_envs), (steps + 1, num_envs)):
+                self.histograms[tag] = x[:steps][valid.to(x.device)]
+            else:
+                self.images[tag] = as_image(tag, x.cpu())
+
     def add_episodes(self, steps: np.ndarray, episodes: Data) -> dict[str, float]:
         """Returns their means. `steps` is the global step after each row of the rollout."""
         columns = steps[episodes["row"]], episodes["return"], episodes["length"]
@@ -2978,12 +2983,15 @@ class Logs:
         self.csv.flush()
         for tag, value in point.items():
             self.board.add_scalar(tag, value, step)
-        while self.histograms:
-            self.board.add_histogram(*self.histograms.popitem(), step, bins=20)  # few, as event files grow
-        while self.images:
-            tag, image = self.images.popitem()
+        for tag, values in self.histograms.items():
+            if len(values):
+                self.board.add_histogram(tag, values, step, bins=20)  # few, as event files grow
+        for tag, image in self.images.items():
             self.board.add_image(tag, image, step, dataformats="HWC")
-            point[tag] = self.wandb and sys.modules["wandb"].Image(image)
+            if self.wandb:
+                point[tag] = importlib.import_module("wandb").Image(image)
+        self.histograms.clear()
+        self.images.clear()
         if self.wandb and point:
             self.wandb.log(point | {"global_step": step})
         self.bar.set_postfix_str(self.status(), refresh=False)
@@ -3003,19 +3011,20 @@ class Logs:
         return f"{score}, {summary['sps']:,.0f} steps/s"
 
 
-def as_image(tag: str, x: Any) -> np.ndarray:
+def as_image(tag: str, image: Tensor) -> np.ndarray:
     """[height, width, channels] in bytes. Other numbers run from 0 to 1, or are scaled to fit if they go further."""
-    image = as_tensor(x, torch.device("cpu")).detach()
     if image.ndim not in (2, 3):
         raise UsageError(f"the metric {tag} has the shape {tuple(image.shape)}: give a number, [T, N] or one image")
     image = torch.atleast_3d(image)
-    if image.shape[-1] not in (1, 3, 4):  # colours first, or a stack of frames to show side by side
-        image = image.movedim(0, -1) if len(image) == 3 else torch.cat(list(image), -1).unsqueeze(-1)
+    is_rgba = image.shape[-1] == 4 and image.dtype == torch.uint8
+    image = image.movedim(0, -1) if len(image) < image.shape[-1] else image  # the shorter end holds the channels
+    if image.shape[-1] != 3 and not is_rgba:
+        image = torch.cat(image.split(1, -1), 1)  # side by side
     if image.dtype != torch.uint8:
         image = image.float().nan_to_num(0, 0, 0)
         low, high = image.min().clamp(max=0), image.max().clamp(min=1)
         image = (255 * (image - low) / (high - low)).round().byte()
-    return image.numpy()
+    return image.numpy().copy()
 
 
 def start_wandb(run: Run) -> Any:

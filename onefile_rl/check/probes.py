@@ -10,6 +10,7 @@ from onefile_rl.check.runs import Copy, Failed, Folder, Refused, same_weights, w
 
 ENVS = "onefile_rl.check.envs:Probe"
 ENDLESS = "--gamma 0.9 --gae-lambda 0.9 --no-norm-reward --no-norm-obs --learning-rate 2e-2", {"max_episode_steps": 5}
+BUGS = "Memory.replay", "would not be saved", "would be overruled"  # in refusals that are no choice of the copy's
 PROBES: dict[str, Callable[[Copy], None]] = {}
 
 
@@ -52,15 +53,14 @@ def learn_if_able(script: Copy, env: str, steps: int, *flags: object) -> Folder:
         return learn(script, env, steps, *flags)
     except Refused as refusal:
         message = str(refusal).strip().rpartition("\n")[2].removeprefix("Error: ")
-        if "Memory.replay" in message:  # that is a bug, and no choice
+        if any(text in message for text in BUGS):
             raise
         raise Excused(f"the script refuses it: {message}") from None
 
 
-def chart(run: Folder, tag: str) -> np.ndarray:
+def require_chart(run: Folder, tag: str) -> None:
     if tag not in run.events().Tags()["scalars"]:
         raise Excused(f"this script does not chart {tag}")
-    return run.chart(tag)[:, 1]
 
 
 def require(script: Copy, flag: str) -> None:
@@ -69,7 +69,8 @@ def require(script: Copy, flag: str) -> None:
 
 
 def settled_value(run: Folder) -> float:
-    return chart(run, "rollout/value_mean")[-3:].mean()
+    require_chart(run, "rollout/value_mean")
+    return run.chart("rollout/value_mean")[-3:, 1].mean()
 
 
 @probe()
@@ -141,7 +142,7 @@ def a_rare_reward_keeps_its_size(script: Copy) -> None:
     require(script, "--norm-reward")
     flags = "--norm-reward --gamma 0 --no-norm-adv --num-envs 8 --num-steps 201"
     run = learn(script, "Late", 60_000, flags, "--eval-episodes 1 --eval-greedy")
-    chart(run, "losses/entropy")  # a greedy policy would try the other action too seldom
+    require_chart(run, "losses/entropy")  # a greedy policy would try the other action too seldom
     score = run.json("summary")["train_return"]
     message = f"a last step that pays 1 or 0.8 scored {score:.2f}, expected 1"
     expect(score > 0.96, f"{message}: are both clipped to the same value after scaling?")
@@ -160,7 +161,7 @@ def an_array_that_is_refilled_is_copied(script: Copy) -> None:
 def the_entropy_bonus_has_its_known_optimum(script: Copy) -> None:
     require(script, "--ent-coef")
     run = learn(script, "Bandit", 8000, "--ent-coef 1 --no-norm-adv --no-norm-reward")
-    chart(run, "losses/entropy")  # a copy may have kept the flag, and have no entropy
+    require_chart(run, "losses/entropy")  # a copy may have kept the flag, and have no entropy
     share, best = run.episodes()[-2000:, 1].mean(), math.e / (1 + math.e)
     expect(
         abs(share - best) < 0.06,
@@ -193,7 +194,8 @@ def memory_is_cleared_between_episodes(script: Copy) -> None:
 def replay_matches_acting(script: Copy) -> None:
     work = script.optional(num_minibatches=1, update_epochs=1, e_policy=1, e_value=1)
     run = learn_if_able(script, "Noise", 2000, "--lstm-size 16 --learning-rate 2e-2", work)
-    gap = np.abs(chart(run, "losses/old_approx_kl")).max()
+    require_chart(run, "losses/old_approx_kl")
+    gap = np.abs(run.chart("losses/old_approx_kl")[:, 1]).max()
     expect(
         gap < 1e-5,
         f"before any gradient step the log-probabilities differ by {gap:.1e} from those of acting, expected 0: "

@@ -29,7 +29,10 @@ def get_setting(env: Any, name: str) -> Any:
 
 
 def set_setting(env: Any, name: str, value: Any) -> None:
-    setattr(owner_of(env, name), name, copy.deepcopy(value))  # as in a worker, no two share a list
+    try:
+        setattr(owner_of(env, name), name, copy.deepcopy(value))  # as in a worker, no two share a list
+    except AttributeError as error:
+        raise UsageError(f"the callback cannot set {name} ({error}): call a method with envs.call") from None
 
 
 def call_method(env: Any, name: str, arguments: tuple, options: Data) -> Any:

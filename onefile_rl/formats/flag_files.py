@@ -8,9 +8,9 @@ from types import NoneType
 from typing import Any, get_origin
 
 from onefile_rl.errors import UsageError, warn
+from onefile_rl.launch.flags import REMEDY, read_settings
 from onefile_rl.protocols import Data
 
-REMEDY = 'give a run\'s config.json, or a file like {"learning-rate": 0.001, "norm-obs": true}'
 NOT_REPEATED = "run_dir", "eval_only", "old_spaces"
 KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 
@@ -36,19 +36,17 @@ class FlagFile:
             warn("another script, or another version of this one, trained the run of --flags-from")
         if self.config.get("earlier_budgets"):
             warn("the run of --flags-from was given a new budget midway, so this one has another schedule")
+        # The name follows the script, and the record of `mask_actions` only says whether there was a mask.
         flags = {name: x for name, x in self.flags.items() if name not in ("exp_name", "mask_actions")}
-        if "script_hashes" not in self.config:  # in those days, a run took no mask unless it was asked to
+        if "script_hashes" not in self.config:  # a run of format 1 or 2 takes no mask unless it is asked to
             flags["mask_actions"] = self.config["args"].get("mask_actions", False)
         return flags
 
 
 def read_flag_file(path: Any, marks: dict[str, list], defaults: Data) -> FlagFile:
     """`marks` holds all that is inside each flag's type."""
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read {path} ({error}): {REMEDY}") from error
-    config = content if isinstance(content, dict) and "args" in content else {}
+    content = read_settings(Path(path))
+    config = content if "args" in content else {}
     written = config.get("args", content)
     if not isinstance(written, dict) or not isinstance(config.get("given"), list | None):
         raise UsageError(f"{path} does not map flags to values: {REMEDY}")

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import json
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,10 +13,10 @@ from typing import Any
 import filelock
 
 from onefile_rl.errors import UsageError
-from onefile_rl.launch.flags import flag_names, flag_words
+from onefile_rl.launch.flags import flag_names, flag_words, read_settings
 from onefile_rl.launch.jobs import Job
 from onefile_rl.launch.pool import Pool, Stopped
-from onefile_rl.system import SCRIPTS, count_cores
+from onefile_rl.system import SCRIPTS, count_cores, write_atomically
 
 MAX_RUNS = 100_000
 REFUSED = 2  # a script's exit code for bad flags
@@ -76,6 +78,21 @@ def lock_folder(out: Path) -> filelock.AcquireReturnProxy:
         return filelock.FileLock(out / ".lock", timeout=0).acquire()
     except filelock.Timeout as error:
         raise UsageError(f"another sweep or tuner is using {out}: stop it, or use another --out") from error
+
+
+def check_flag_files(out: Path, words: list[str]) -> None:
+    """The script reads a --flags-from itself, so an edit to that file would mix two experiments in one folder."""
+    paths = re.findall(r"(?m)^--flags[-_]from[=\n](.*)", "\n".join(words))
+    if not paths:
+        return
+    record = out / "flag-files.json"
+    earlier = read_settings(record) if record.exists() and any(out.rglob("config.json")) else {}
+    for path in paths:
+        settings = read_settings(Path(path))
+        flags = settings.get("args", settings)
+        if earlier.setdefault(path, flags) != flags:
+            raise UsageError(f"{path} has changed since these runs began: restore it from {record}, or use a new --out")
+    write_atomically(record, json.dumps(earlier, indent=2).encode())
 
 
 def check_flags(args: argparse.Namespace, axes: dict[str, list], pool: Pool) -> None:

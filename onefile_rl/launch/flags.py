@@ -8,6 +8,7 @@ from typing import Any
 from onefile_rl.errors import UsageError
 
 LIST_FLAGS = "mlp-layers", "critic-obs", "log-info"
+REMEDY = 'give a run\'s config.json, or a file like {"learning-rate": 0.001, "norm-obs": true}'
 
 
 def flag_name(text: str) -> str:
@@ -38,15 +39,21 @@ def parse_json(text: str | bytes) -> Any:
         raise ValueError("the JSON is nested too deeply") from None
 
 
-def read_flags(path: Path) -> list[str]:
-    """The words for a JSON file of flags and values, such as the tuner's best.json."""
-    remedy = 'give a file like {"learning-rate": 0.001, "norm-obs": true}'
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path} ({error}): {remedy}") from error
-    if not isinstance(settings, dict) or not all(re.fullmatch(r"-*[A-Za-z][\w.-]*", name) for name in settings):
-        raise UsageError(f"{path} does not map flags to values: {remedy}")
+        raise UsageError(f"cannot read {path} ({error}): {REMEDY}") from error
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path} does not map flags to values: {REMEDY}")
+    return settings
+
+
+def read_flags(path: Path) -> list[str]:
+    """The words for a JSON file of flags and values, such as the tuner's best.json."""
+    settings = read_settings(path)
     if "args" in settings:  # a run's config.json, which the script reads itself
         return ["--flags-from", str(path)]
+    if not all(re.fullmatch(r"-*[A-Za-z][\w.-]*", name) for name in settings):
+        raise UsageError(f"{path} does not map flags to values: {REMEDY}")
     return [word for name, value in settings.items() for word in flag_words(flag_name(name), value)]

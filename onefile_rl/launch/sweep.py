@@ -66,8 +66,10 @@ def parse_args() -> argparse.Namespace:
     from_files = [word for path in args.flags_from for word in read_flags(path)]
     names = [name for name, _ in args.grid] + flag_names(from_files)
     command.refuse_repeats(args, names)
-    for _, words in args.arms:
-        command.refuse_repeats(args, [*names, "arm", "exp-name", *flag_names(words)])
+    varied = {"seed", "run-dir", "exp-name", *(name for name, _ in args.grid)}
+    for arm, words in args.arms:  # its words come last, and so override the shared flags
+        if clashes := varied & {*flag_names(words), *flag_names(args.flags)}:
+            raise UsageError(f"the arm {arm} would get --{min(clashes)} twice, as the sweep sets it: leave it out")
     if len(dict(args.arms)) < len(args.arms):
         raise UsageError("two of the --arms have the same name: give each its own")
     args.arms = {name: [f"--exp-name={name}", *words] for name, words in args.arms}  # the plot labels by that
@@ -153,6 +155,7 @@ def sweep() -> int:
     for job in jobs:
         check_folder(job)
     with command.lock_folder(args.out):
+        command.check_flag_files(args.out, [*args.flags, *itertools.chain(*args.arms.values())])
         return slurm.run_on_cluster(args, jobs) if args.slurm else run_here(args, jobs)
 
 

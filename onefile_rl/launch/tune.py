@@ -60,6 +60,7 @@ def tune() -> int:
         raise UsageError(f"tuning needs {error.name}: install the `tune` extra") from error
 
     with command.lock_folder(args.out), Pool(command.count_slots(args), args.gpus) as pool:
+        command.check_flag_files(args.out, args.flags)
         command.check_flags(args, values_to_check(args), pool)
         try:
             search = Search(args, pool)

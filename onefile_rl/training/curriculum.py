@@ -11,20 +11,31 @@ from gymnasium.vector import SyncVectorEnv
 from onefile_rl.envs.settings import call_method, get_setting, set_setting
 from onefile_rl.envs.workers import WorkerPool
 from onefile_rl.errors import UsageError
-from onefile_rl.protocols import Run
+from onefile_rl.protocols import Data, Run
 
 
 def connect_callback(callback: Any, run: Run) -> Callable | None:
     """The callback as the run calls it. A continued run first gets back the settings that it had."""
     envs = TrainingEnvs(run)
     envs.set(**run.progress.get("env_settings", {}))
-    if callback is None or takes(callback, 2):
+    if callback is None or inspect.isbuiltin(callback) or not needs_envs(callback):
         return callback
+
+    def with_envs(global_step: int, metrics: Data) -> bool:
+        result = callback(global_step, metrics, envs)
+        return not isinstance(result, list) and bool(result)  # a lambda may only be passing on what envs.call gave
+
+    return with_envs
+
+
+def needs_envs(callback: Any) -> bool:
+    """A third parameter with a default of its own, as in `history=[]`, is not for the environments."""
+    if takes(callback, 2):
+        envs = inspect.signature(callback).parameters.get("envs")
+        return takes(callback, 3) and envs is not None and envs.default is None
     if not takes(callback, 3):
-        raise UsageError(
-            "the callback must be a function of (global_step, metrics), or of (global_step, metrics, envs)"
-        )
-    return lambda global_step, metrics: callback(global_step, metrics, envs)
+        raise UsageError("the callback must take (global_step, metrics), or (global_step, metrics, envs)")
+    return True
 
 
 def takes(function: Any, count: int) -> bool:

@@ -197,8 +197,8 @@ def test_a_sweep_of_release_3_is_whole_and_continues_with_its_own_script():
         ("--arms wide", "should look like"),
         ("--arms 'wide=clip-coef 0.3'", "should look like"),
         ("--arms a= 'a=--gamma 0.9'", "same name"),
-        ("--arms 'a=--num-envs 4'", "--num-envs is set twice"),
-        ("--arms 'a=--gamma 0.9' --grid gamma=0.5,0.6", "--gamma is set twice"),
+        ("--arms 'a=--seed 4'", "--seed twice"),
+        ("--arms 'a=--gamma 0.9' --grid gamma=0.5,0.6", "--gamma twice"),
         ("--arms a= 'b=--gama 0.9'", "--gama"),
     ],
 )
@@ -206,7 +206,22 @@ def test_a_bad_arm_starts_no_run(flags, message):
     assert message in sweep(flags, *SMALL, code=2) and not list(Path().rglob("*seed=*"))
 
 
-def test_a_sweep_takes_a_run_s_flags():
+def test_a_sweep_takes_a_run_s_flags_and_refuses_an_edit_of_them():
     first = train(Script(ROOT / "ppo.py"), "--gamma 0.5 --seed 2")
-    sweep("--seeds 2 --flags-from", first.path / "config.json", "--", ROOT / "ppo.py")
-    assert same_weights(first, Folder(OUT / "seed=2"))
+    flags = "--seeds 2 --arms a= 'b=--norm-obs --num-steps 4' --flags-from", first.path / "config.json"
+    sweep(*flags, "--", ROOT / "ppo.py")
+    assert same_weights(first, Folder(OUT / "arm=a,seed=2"))
+    (first.path / "config.json").write_text(
+        json.dumps(first.json("config")).replace('"ent_coef": 0.01', '"ent_coef": 1')
+    )
+    assert "has changed" in sweep(*flags, "--", ROOT / "ppo.py", code=2)
+
+
+def test_an_arm_overrides_the_shared_flags():
+    sweep(
+        "--arms 'a=--norm-obs --num-steps 4 --mlp-layers 3'",
+        *SMALL,
+        "--no-norm-obs --mlp-layers 8 8 --total-timesteps 1",
+    )
+    flags = Folder(OUT / "arm=a,seed=1").json("config")["args"]
+    assert (flags["norm_obs"], flags["num_steps"], flags["mlp_layers"]) == (True, 4, [3])

@@ -7,6 +7,7 @@ from stored import released_script
 
 from onefile_rl.check.command import main, verdict
 from onefile_rl.check.probes import PROBES
+from onefile_rl.check.runs import Copy
 
 FLAG = "    # -- Network\n", '    policy_loss: Literal["ppo", "spo"] = "ppo"  # the objective\n    # -- Network\n'
 LOSS = "    value_loss = 0.5 * (value - batch"
@@ -48,4 +49,4 @@ def test_a_copy_that_is_no_longer_ppo_gets_the_probes_that_apply():
 
 def test_a_memory_that_is_refused_for_a_bug_is_no_skip():
     script = edited(("keep = ~start.unsqueeze(-1)", "keep = 1"))
-    assert verdict(script, "memory_is_cleared_between_episodes")[0] == "FAILED"
+    assert verdict(Copy(script.path), "memory_is_cleared_between_episodes")[0] == "FAILED"

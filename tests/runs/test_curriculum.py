@@ -57,14 +57,16 @@ def test_a_method_of_a_wrapper_is_called(script, monkeypatch):
 
     monkeypatch.setattr(script.module, "WRAPPERS", [Levels])
     seen = []
-    script.module.train(
-        script.args("--num-workers 2"), lambda step, metrics, envs: seen.append(envs.call("double", x=2))
-    )
-    assert seen[0] == [4] * 4
+    args = script.args("--num-workers 2")
+    summary = script.module.train(args, lambda step, metrics, envs=None: seen.append(envs.call("double", x=2)) or seen)
+    assert seen[0] == [4] * 4 and summary["global_step"] >= 96, "a list does not end the run"
 
 
 @pytest.mark.parametrize("flags", ["", "--num-workers 2"])
-@pytest.mark.parametrize(("settings", "message"), [({"rewad": 2}, "no 'rewad'"), ({"reward": object()}, "cannot save")])
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"rewad": 2}, "no 'rewad'"), ({"reward": object()}, "cannot save"), ({"unwrapped": 1}, "cannot set")],
+)
 def test_a_wrong_setting_is_named(script, flags, settings, message):
     with pytest.raises(script.module.UsageError, match=message):
         script.module.train(script.args(*CONSTANT, flags), lambda step, metrics, envs: envs.set(**settings))

@@ -108,7 +108,7 @@ def test_actions_from_float32_stay_within_a_box_of_float64(script):
 def test_the_manual_s_command_for_apple(script):
     flags = command("experiments", "--device mps").replace("mps", "meta"), "--total-timesteps 8 --hidden-size 8"
     with as_the_gpu(script.module, lacking=[torch.float64]):
-        assert "--compile" in refusal(script, *flags, "--compile")
+        assert "--compile" in refusal(script, *flags, "--compile --no-cuda")
         assert "on meta" in train(script, *flags).output
 
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from copies import PLAIN, edited, imported, train_with_a_stop
-from harness import ROOT, Job, every_script
+from harness import ROOT, Job
 from in_process import refusal, run, train
 from launchers import SMALL, succeed, torchrun
 from manual import example
@@ -65,19 +65,36 @@ def test_a_schedule_keeps_the_proportions_of_all_rates_through_a_stop(schedule):
     assert first != 0.005 and (head, second) == pytest.approx((10 * first, 100 * first))
 
 
-@every_script
-@pytest.mark.parametrize("change", ["self.count += len(rows)", "self.low = rows.amin(0)", "self.seen[0] += 1"])
-def test_a_normalizer_that_learns_outside_its_buffers_is_refused(script, change):
-    code = f"class RangeNormalizer(Normalizer):\n    count = 0\n    def observe(self, rows):\n        {change}\n"
-    code += "    def __init__(self, *x):\n        super().__init__(*x)\n        self.seen = np.zeros(1)\n"
-    message = refusal(imported(edited(*with_normalizer(code), source=script.path)))
-    assert f"RangeNormalizer.{change[5:].split()[0].partition('[')[0]} " in message and "nn.Buffer" in message
+@pytest.mark.scripts("ppo", "ppo_multigpu")
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("count", "+= len(rows)"),
+        ("low", "= rows.amin(0)"),
+        ("seen", "[0] += 1"),
+        ("rms", ".count += 1"),
+        ("lost", "+= 1"),
+    ],
+)
+def test_a_normalizer_that_learns_outside_its_buffers_is_refused(script, name, change):
+    code = f"""class RangeNormalizer(Normalizer):
+    def __init__(self, *options):
+        super().__init__(*options)
+        self.count, self.seen, self.rms = 0, np.zeros(1), gym.wrappers.utils.RunningMeanStd()
+        self.lost = nn.Buffer(torch.zeros(1), persistent=False)
+
+    def observe(self, rows):
+        self.{name} {change}
+"""
+    assert f"RangeNormalizer.{name} " in refusal(imported(edited(*with_normalizer(code), source=script.path)))
 
 
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ([SECOND], "second would not be saved"),
+        ([SECOND], "SGD in `second`"),
+        ([(RESTORE, f"more = dict(a=[torch.optim.SGD(agent.parameters())]); {RESTORE}")], "SGD in `more`"),
+        ([(RESTORE, f"{RESTORE}, cosine=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)")], "--no-anneal-lr"),
         ([(RESTORE, f"cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9); {RESTORE}")], "cosine"),
         ([("envs = run.start()", "agent.own = torch.optim.SGD(agent.parameters()); envs = run.start()")], "own"),
         ([SECOND, NAMED, ("SGD(agent.critic.", "SGD(nn.Linear(1, 1).")], "second trains weights"),
@@ -123,10 +140,11 @@ def test_images_are_logged_as_images():
         "bytes": ("np.full((5, 7, 3), [1, 2, 250], np.uint8)[::-1]", (5, 7), [1, 2, 250]),
         "colours first": ("torch.tensor([0, 0.2, 1]).view(3, 1, 1).expand(3, 5, 7)", (5, 7), [0, 51, 255]),
         "weights": ("0 * agent.policy_layer.weight + 4", (2, 64), [255] * 3),
+        "grid": ("np.ones((5, 7, 4), bool)", (5, 28), [255] * 3),
         "stack": ("torch.zeros(4, 5, 7)", (5, 28), [0] * 3),
     }
     lines = [f"metrics[{tag!r}] = {code}" for tag, (code, _, _) in images.items()]
-    folder = train(imported(edited(before_record(*lines, "metrics['returns'] = batch['return']"))))
+    folder = train(imported(edited(before_record(*lines, "metrics['returns'] = rollout['value']"))))
     for tag, (_, shape, colour) in images.items():
         image = imageio.imread(folder.events().Images(tag)[-1].encoded_image_string)
         assert image.shape[:2] == shape and (image == colour).all()
