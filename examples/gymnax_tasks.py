@@ -1,4 +1,7 @@
-"""gymnax's tasks, which are written in JAX: --env-id examples.gymnax_tasks:make --env-kwargs '{"name": "..."}'."""
+"""gymnax's tasks, which are written in JAX: --env-id examples.gymnax_tasks:make --env-kwargs '{"name": "..."}'.
+
+gymnax 1.1 asks for an older Gymnasium, so install it with `pip install jax flax && pip install --no-deps gymnax`.
+"""
 
 import gymnax
 from gymnasium.vector import AutoresetMode, VectorEnv

@@ -3,6 +3,7 @@
     python ppo.py --env-id examples.isaac_lab_tasks:IsaacLab --env-kwargs '{"task": "Isaac-Cartpole-v0"}' --preset robot
 
 Isaac Lab starts only once in a process, so always give --preset. Add `--critic-obs critic` if the task has that group.
+It needs Python 3.12 and torch 2.11, and cannot be filmed. It may exit with 0 after an error: look for summary.json.
 """
 
 import atexit

@@ -4,6 +4,7 @@
         --num-envs 512 --num-steps 50 --gamma 0.8 --gae-lambda 0.9
 
 Other --env-kwargs go to the task. On the CPU, ManiSkill has one environment: give --num-envs 1.
+It needs Vulkan. A success does not end an episode, unless you set "ignore_terminations": false.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """Run a script for every combination of settings and seeds, several at a time.
 
-    python tools/sweep.py --out runs/clip --seeds 1 2 3 --grid clip-coef=0.1,0.3 -- my_ppo.py --env-id Acrobot-v1
+    onefile-sweep --out runs/clip --seeds 1 2 3 --grid clip-coef=0.1,0.3 -- my_ppo.py --env-id Acrobot-v1
 
 Each run gets a folder under --out, with its output in a .log file beside it. The same command, run again,
 continues the runs that are unfinished. With --slurm it submits them as a job array, and shows each run's state.

@@ -1,6 +1,6 @@
 """Search for the flags with which a script scores best, with Optuna.
 
-    python tools/tune.py --out runs/tune --trials 40 --space learning-rate=1e-5:1e-2:log gamma=0.98,0.99 -- my_ppo.py
+    onefile-tune --out runs/tune --trials 40 --space learning-rate=1e-5:1e-2:log gamma=0.98,0.99 -- my_ppo.py
 
 The best flags go to best.json under --out, and are run again on fresh seeds. The same command, run again, continues.
 """

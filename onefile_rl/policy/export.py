@@ -1,6 +1,6 @@
 """Write a run's greedy policy as one ONNX file, from the environment's observations to its actions.
 
-    python tools/export.py runs/cheetah --out policy.onnx
+    onefile-export runs/cheetah --out policy.onnx
 
 The file is checked against `load_policy` before it is written.
 A script inside the run's folder is executed only if the run is your own.

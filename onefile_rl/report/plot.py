@@ -1,7 +1,7 @@
 """Draw learning curves and print a table of final scores, or compare methods across tasks.
 
-    python tools/plot.py runs/clip --out clip.png
-    python tools/plot.py runs/study --aggregate --out study.pdf --table study.tex
+    onefile-plot runs/clip --out clip.png
+    onefile-plot runs/study --aggregate --out study.pdf --table study.tex
 
 Runs that differ only in their seed form a group. Each environment gets a panel, and each group a curve.
 """

@@ -97,7 +97,7 @@ def test_any_two_that_apply_also_train():
 
 def test_the_manual_s_map_and_encoder_fit_the_script():
     names = re.findall(r"`(\w+)`", PAGE.partition("| Flags |")[2].partition("\n\n")[0])
-    assert {name for name in names if not hasattr(PLAIN.module, name)} == {"info"}
+    assert {name for name in names if not hasattr(PLAIN.module, name)} == set() and names
     classes = "".join(re.findall(r"(?s)```python\n(class Embedding.*?)```", PAGE))
     changes = ("def train(", classes + "def train("), ("return OneHot(", "return Embedding(")
     copy = imported(edited(*changes))

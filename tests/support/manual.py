@@ -8,6 +8,7 @@ from harness import ROOT
 
 def commands(page):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = [block for block in blocks if not block.startswith("#!")]  # the batch script is in test_slurm.py
     return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
 
 
