@@ -36,12 +36,20 @@ RELEASE = "runs/scores/release"  # version 0.3.0
 TRAINERS = {"preset": "ppo.py", "0.3.0": f"{RELEASE}/ppo.py --exp-name 0.3.0", "sb3": "benchmarks/sb3_defaults.py"}
 INVENTORY = "--env-id examples.inventory:Inventory"
 SPARSE = {"car": "--env-id MountainCarContinuous-v0", "spin": "--env-id FingerSpin-v1 --vectorization envpool"}
-LADDERS = {"preset": "", "no-ladder": "--ladder-steps None"}
-DEFENCES = LADDERS | {
+DEFENCES = {
+    "preset": "",
+    "no-ladder": "--ladder-steps None",
     "no-pop-art": "--no-pop-art",
     "no-bound": "--bound-coef 0",
     "no-bias": "--bias-std 0",
     "plain-critic": "--value-gain 1 --no-clip-apart",
+}
+DEFENDED = {  # a task, its flags, and the arms that it runs
+    "car": (SPARSE["car"], "preset no-ladder"),
+    "spin": (SPARSE["spin"], "preset no-ladder"),
+    "inventory": (INVENTORY, " ".join(DEFENCES)),
+    "heating": ("--env-id benchmarks.badly_scaled:Heating", "preset no-bound no-bias plain-critic"),
+    "fishery": ("--env-id benchmarks.badly_scaled:Fishery", "preset no-bound no-bias plain-critic"),
 }
 ABLATIONS = {
     "preset": "",
@@ -93,9 +101,9 @@ TABLES = {
         "spin": f"{FRESH} -- ppo.py {SPARSE['spin']} --total-timesteps 5e5",
     },
     "defences": {
-        f"{name}/{task}": f"{THREE} -- ppo.py {task_flags} --total-timesteps 2e5 --exp-name {name} {flags}"
-        for task, task_flags in (SPARSE | {"inventory": INVENTORY}).items()
-        for name, flags in (LADDERS if task in SPARSE else DEFENCES).items()
+        f"{name}/{task}": f"{THREE} -- ppo.py {flags} --total-timesteps 2e5 --exp-name {name} {DEFENCES[name]}"
+        for task, (flags, names) in DEFENDED.items()
+        for name in names.split()
     },
     "ablation": {
         name: f"{FRESH} --grid {WALKERS} -- ppo.py --compile --total-timesteps 3e5 --exp-name {name} {flags}"
