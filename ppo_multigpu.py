@@ -443,7 +443,7 @@ class Checked(gym.Wrapper):
 
     def checked(self, obs: Any) -> Any:
         for path, space in self.parts.items():
-            x = np.asarray(reduce(getitem, path, obs))
+            x = np.asarray(part_at(obs, path))
             fits = x.shape == space.shape
             if fits and x.dtype != space.dtype:
                 fits = np.can_cast(x.dtype, space.dtype, "same_kind")
@@ -547,7 +547,7 @@ class Envs:
         return info["action_mask"] if "action_mask" in info else self.mask_method and self.mask_method()
 
     def tensors(self, obs: Any) -> Data:
-        parts = {key_of(path): as_tensor(reduce(getitem, path, obs), self.device) for path in self.parts}
+        parts = {key_of(path): as_tensor(part_at(obs, path), self.device) for path in self.parts}
         return parts | self.extra_obs
 
     def column(self, x: Any, dtype: Any = float) -> Any:
@@ -589,6 +589,13 @@ def leaves(tree: Any, path: tuple = ()) -> dict[tuple, Any]:
         return {path: tree}
     children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
     return {inner: leaf for key, child in children for inner, leaf in leaves(child, (*path, key)).items()}
+
+
+def part_at(obs: Any, path: tuple) -> Any:
+    try:
+        return reduce(getitem, path, obs)
+    except (LookupError, TypeError):
+        raise EnvError(f"the observation lacks {key_of(path)}, which is in its space: it is {obs!r:.200}") from None
 
 
 def observed_parts(space: Space) -> dict[tuple, Any]:
@@ -1979,9 +1986,8 @@ def given_flags(args: Args) -> Data:
     if args.flags_from is not None:
         file = read_flag_file(args)
         if "env_id" not in given:
-            check_trust(
-                file.as_stored(sign), "give --env-id too", sends_logs="track" not in given and file.flags["track"]
-            )
+            sends_logs = "track" not in given and file.flags["track"]
+            check_trust(file.as_stored(sign), "give --env-id too", sends_logs)
         given = file.chosen | given
     return {name: checked_flag(name, x) for name, x in given.items()}
 
@@ -2898,9 +2904,8 @@ def shares_simulator(args: Args, family: str) -> bool:
 def evaluation_seeds(args: Args, family: str) -> tuple[int, list[int]]:
     """One for the policy's noise, and one for each environment that plays."""
     episodes = max(args.eval_episodes, 1)
-    most = (
-        args.num_envs if family in ("gymnasium", "game", "turns") else max(args.num_envs, 128)
-    )  # a wide batch costs little
+    is_batch = family not in ("gymnasium", "game", "turns")
+    most = max(args.num_envs, 128) if is_batch else args.num_envs  # a wide batch costs little
     rounds = math.ceil(episodes / most)
     count = args.num_envs if shares_simulator(args, family) else math.ceil(episodes / rounds)
     first, noise, *others = make_seeds(args.seed if args.eval_seed is None else args.eval_seed, "evaluation", count + 1)

@@ -133,7 +133,6 @@ def test_taxi_s_mask_is_obeyed_unless_that_is_turned_off(script):
 def test_a_misfit_stops_the_run_and_the_checkpoint_stands(script, fault, kind):
     flags = "--checkpoint-interval 0 --run-dir run --env-id", KINDS[kind].format("Misfit"), {"fault": fault}
     is_named = fault not in (
-        "key",
         "terminated",
         *["shape", "broadcastable", "none", "nested", "reward"] * (kind == "native"),
     )
