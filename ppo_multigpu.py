@@ -95,7 +95,7 @@ class Args:
 
     # -- Task
     env_id: EnvId = "CartPole-v1"  # a Gymnasium or EnvPool id; or module:name, of an id, a class or a function
-    env_kwargs: Json = field(default_factory=dict)  # for the environment; max_episode_steps works too
+    env_kwargs: Json = field(default_factory=dict)  # the environment's, as '{"size": 5}'; max_episode_steps too
     preset: Literal["discrete", "continuous", "atari", "procgen", "robot", "game", "turns"] | None = None  # None: auto
     vectorization: Literal["auto", "sync", "async", "envpool"] = "auto"  # async needs the package
     seed: Whole = 1  # the root of every random stream
@@ -1564,7 +1564,8 @@ def backpropagate(loss_function: Callable, agent: Agent, batch: Data, args: Args
     loss, charted = loss_function(agent, batch, args)
     (batch["weight"] * loss).sum().backward()
     with torch.no_grad():
-        sums = torch.stack(list(charted.values())).flatten(1).float() @ batch["weight"].flatten()
+        columns = torch.stack([x.expand_as(batch["weight"]) for x in charted.values()])
+        sums = columns.flatten(1).float() @ batch["weight"].flatten()
     return dict(zip(charted, sums, strict=True))
 
 
@@ -2115,7 +2116,8 @@ def find_spaces(args: Args) -> tuple[Space, Space]:
 
 def opening(args: Args) -> Any:
     """A wrong id, a bad argument or a missing package shows up when an environment is first made."""
-    remedy = "check it and --env-kwargs, and install what it needs, such as '.[mujoco]', '.[atari]' or '.[envpool]'"
+    remedy = "check --env-id, which is an id or module:Class with no .py, and --env-kwargs. "
+    remedy += "A library's task may need an extra, such as '.[mujoco]', '.[atari]' or '.[envpool]'"
     kinds = ImportError, gym.error.Error, EnvError, TypeError, AssertionError
     return refusing(kinds, f"cannot open {args.env_id}", remedy)
 
@@ -2227,6 +2229,16 @@ def describe_task(observation_space: Space, action_space: Space) -> dict[str, st
     return {name: str(x) for name, x in task.items()}
 
 
+def describe_code(args: Args, sources: dict[str, str], maker_hash: str) -> dict[str, str]:
+    """Hashes of the user's code for the environment, by which a later edit is noticed."""
+    hashes = {module: digest(text) for module, text in sources.items()}
+    name = plain_flags(args)["env_id"]
+    if not isinstance(args.env_id, str) and ("__main__" in hashes or name.startswith("__main__:")):
+        hashes["__main__"] = maker_hash  # the rest of that program only launches runs
+    is_nameless = "<" in name or inspect.ismethod(args.env_id)  # as a lambda is, so only its hash says which it is
+    return ({"function": maker_hash} if is_nameless else {}) | {"environment's source": str(hashes)}
+
+
 def env_sources(env_id: Any) -> dict[str, str]:
     """The texts of the user's own modules that an environment comes from, and of those that they import."""
     names = [env_id.rpartition(":")[0]] if isinstance(env_id, str) else []
@@ -2287,10 +2299,10 @@ def digest(x: Any) -> str:
 def is_same_script(folder: str | os.PathLike, stored: Data) -> bool:
     """Whether this script trained the run last. If not, the same weights may act otherwise here, so say that."""
     trainer = Path(folder, stored["progress"]["script"])
-    if trainer.exists() and trainer.read_bytes() != SOURCE:
+    differs = trainer.exists() and trainer.read_bytes() != SOURCE
+    if differs and stored["global_step"]:
         warn(f"this script differs from {trainer}, which trained the run")
-        return False
-    return True
+    return not differs
 
 
 def load_policy(run_dir: str | os.PathLike, env_id: str | None = None) -> Any:
@@ -2319,7 +2331,7 @@ class Run:
         self.cleanup = cleanup
         self.given = given_flags(args)
         args = Args(**self.given)  # with those of --flags-from
-        maker = digest(describe(args.env_id))  # before a call can change what it holds
+        maker_hash = digest(describe(args.env_id))  # before a call can change what it holds
         self.stored = self.read(args.run_dir)  # the checkpoint to continue or evaluate; empty for a new run
         self.source = self.stored or self.read(args.init_from)  # the checkpoint that gives the first weights
         self.args = args = resolve(self.given, self.stored, self.source)
@@ -2327,6 +2339,9 @@ class Run:
         fresh: Data = dict(id=secrets.token_hex(4), script=SCRIPT.name, script_hashes=[], given=[], earlier_budgets=[])
         fresh.update(iteration=0, seconds=0.0, episodes=0, recent_returns=[])
         self.progress: Data = self.stored.get("progress", fresh)  # saved too, with any plain values that you add
+        if not (self.global_step or args.eval_only):  # if an earlier start failed, the mended code begins afresh
+            self.progress.update(script_hashes=[], env_hashes=[])
+            self.source = self.source if args.init_from else {}
         name = re.sub(r"(?a)\W", "-", f"{plain_flags(args)['env_id'][:60]}__{args.exp_name[:60]}__{args.seed}")
         self.folder = Path(args.run_dir or f"runs/{name}__{int(time.time())}__{self.progress['id']}")
         self.signal = 0
@@ -2344,14 +2359,7 @@ class Run:
             self.vector = self.env_cleanup.enter_context(opened)
         self.spaces = self.vector.single_observation_space, self.vector.single_action_space
         self.sources = env_sources(args.env_id)
-        self.task = describe_task(*self.spaces)
-        versions = {name: digest(text) for name, text in self.sources.items()}
-        name = plain_flags(args)["env_id"]
-        if "<" in name or inspect.ismethod(args.env_id):  # its name does not say which it is
-            self.task["function"] = maker
-        if not isinstance(args.env_id, str) and ("__main__" in versions or name.startswith("__main__:")):
-            versions["__main__"] = maker  # the rest of that program only launches runs
-        self.task["environment's source"] = str(versions)
+        self.task = describe_task(*self.spaces) | describe_code(args, self.sources, maker_hash)
 
     def set_up_torch(self) -> None:
         warn.cache_clear()

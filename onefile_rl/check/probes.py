@@ -23,7 +23,8 @@ def probe(*cases: tuple) -> Callable[[Callable], Callable]:
 
     def add(function: Callable) -> Callable:
         for case in cases or [()]:
-            PROBES[" ".join([function.__name__, *map(str, case)])] = partial(function, *case)
+            arguments = f" ({', '.join(map(str, case))})" if case else ""
+            PROBES[function.__name__ + arguments] = partial(function, *case)
         return function
 
     return add
@@ -84,7 +85,7 @@ def a_time_limit_bootstraps(script: Copy) -> None:
 
 
 @probe()
-def a_simulator_s_time_limit_bootstraps(script: Copy) -> None:
+def a_time_limit_bootstraps_in_a_simulator(script: Copy) -> None:
     value = settled_value(learn(script, "Simulator", 12_000, "--num-envs 8 --num-steps 8", *ENDLESS))
     expect(abs(value - 10) < 0.5, f"a simulator's value settled at {value:.1f}, expected 10: is `look_ahead` used?")
 

@@ -97,7 +97,7 @@ def check_folder(job: Job) -> None:
     copies = [path.read_bytes() for path in job.folder.glob("*.py")]
     if copies and job.script.read_bytes() not in copies:
         if (job.folder / "summary.json").exists():
-            raise UsageError(f"another script finished {job.folder}: use a new --out, or the copy there")
+            raise UsageError(f"another script finished {job.folder}: use a new --out, as onefile-plot takes several")
         print(f"Warning: another script, or an earlier edit, started {job.folder}", file=sys.stderr)
     if job.is_finished():
         return

@@ -37,7 +37,9 @@ def label_groups(groups: list[Group]) -> str:
 
     varying = unnamed & differences([group.chosen for group in groups])
     parts = spell(pick(groups[0].chosen, unnamed - varying))
-    parts += [f"{name.replace('_', '-')} (by task or script)" for name in sorted(varying)]
+    for name in sorted(varying):
+        values = {text for group in groups for text in spell(pick(group.chosen, {name}))}
+        parts.append(f"{min(values)} (in some)" if len(values) == 1 else f"{name.replace('_', '-')} (varies)")
     return f" Also set: {', '.join(parts)}." if parts else ""
 
 

@@ -28,7 +28,7 @@ from onefile_rl.window import read_window
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 WINDOW_HELP = """values to average, or 5%% of the steps; default: 100 episodes, 1 evaluation or 10 charted points,
     but at most the last 10%% of the steps"""
-NORMALIZE_HELP = "the scores that --aggregate counts as 0 and 1; default: a task's untrained score, and its best run's"
+NORMALIZE_HELP = "the scores that --aggregate counts as 0 and 1; default: the lowest first or final, and the best final"
 
 
 def score_range(text: str) -> tuple[str, tuple[float, float]]:

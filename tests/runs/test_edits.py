@@ -157,3 +157,10 @@ def test_wandb_gets_an_image():
     folder = edited(before_record("metrics['seen'] = np.eye(5)")).train(PLAIN.small(), "--track")
     (path, *_) = folder.path.glob("wandb/offline-run-*/files/media/images/seen*.png")
     assert np.array_equal(imageio.imread(path), 255 * np.eye(5))
+
+
+def test_a_loss_may_chart_a_mean_as_well_as_a_number_for_each_step():
+    line = "    return loss, charted\n"
+    mine = edited((line, "    charted['mean'] = entropy[batch['valid']].mean()\n" + line))
+    folder = mine.train(mine.small(), folder="run")
+    assert folder.chart("losses/mean") == pytest.approx(folder.chart("losses/entropy"))

@@ -3,13 +3,16 @@
 import ctypes
 import errno
 import fcntl
+import importlib
 import json
 import os
 import pickle
 import random
 import resource
 import signal
+import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +23,8 @@ from copies import edited, train_with_a_stop
 from gymnasium.wrappers import TransformReward
 from harness import ROOT, Folder, Script, every_script, has_clean_logs, no_process_is_left, refused, wait_until
 from in_process import again, refusal, run, train
+
+from onefile_rl.check.runs import same_weights
 
 pytestmark = pytest.mark.scripts("ppo")
 COUNTER = "--env-id probes:Counter-v0"
@@ -85,6 +90,28 @@ def test_the_folder_keeps_each_script_that_trained_it_and_each_can_continue(scri
     assert Path("run", config["script"]).read_text() == mine.path.read_text() and len(config["script_hashes"]) == 2
     assert Path("run/ppo.py").read_text() == script.path.read_text()
     assert Script("run/ppo.py").train("--total-timesteps 400", folder="run").step() >= 400
+
+
+@every_script
+def test_a_mended_start_is_the_run_that_never_failed(script, monkeypatch, capsys):
+    source = "from odd_envs import Misfit\n\ndef make():\n    return Misfit(at={})\n"
+    for name, at in ("run", 5), ("run", 1000), ("fresh", 1000):
+        Path("mended.py").write_text(source.format(at))
+        monkeypatch.delitem(sys.modules, "mended", raising=False)
+        importlib.invalidate_caches()
+        monkeypatch.syspath_prepend(Path.cwd())
+        with pytest.raises(script.module.EnvError) if at == 5 else nullcontext():
+            script.module.train(script.args("--env-id mended:make --run-dir", name))
+    assert "Warning" not in capsys.readouterr().err
+    assert Folder("run").json("config")["env_hashes"] == Folder("fresh").json("config")["env_hashes"]
+
+
+def test_the_weights_of_a_failed_start_give_way_to_those_of_the_mended_script(script):
+    broken = edited(("gain=0.01)", "gain=5.0)"), ("    ratio = log_ratio.exp()", "    ratio = 1 / 0"))
+    broken.run(broken.small(), "--run-dir run", code=1)
+    mended, fresh = train(script, folder="run"), train(script, folder="fresh")
+    assert same_weights(mended, fresh)
+    assert mended.json("config")["script_hashes"] == fresh.json("config")["script_hashes"]
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"])
