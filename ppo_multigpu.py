@@ -1564,8 +1564,8 @@ def backpropagate(loss_function: Callable, agent: Agent, batch: Data, args: Args
     loss, charted = loss_function(agent, batch, args)
     (batch["weight"] * loss).sum().backward()
     with torch.no_grad():
-        columns = torch.stack([x.expand_as(batch["weight"]) for x in charted.values()])
-        sums = columns.flatten(1).float() @ batch["weight"].flatten()
+        _, *columns = torch.broadcast_tensors(batch["weight"], *charted.values())  # an entry may be a mean already
+        sums = torch.stack(columns).flatten(1).float() @ batch["weight"].flatten()
     return dict(zip(charted, sums, strict=True))
 
 
@@ -1790,6 +1790,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def move(x: Tensor, device: torch.device) -> Tensor:
+    if x.device == device:  # as in every step on a CPU, where the lines below would cost 2% of the time
+        return x
     if x.dtype == torch.float64:
         x = x.to(widest_float(device))
     return x.to(device, non_blocking=x.is_cpu and device.type != "mps")  # Apple's may read memory that has been freed
