@@ -289,19 +289,21 @@ def make_atari_or_envpool(args: Args, seeds: list[int]) -> Any:
     if family == "atari" and args.vectorization != "envpool":
         settings |= atari_settings(args) | {"reward_clipping": False}
         return seed_batch(importlib.import_module("ale_py").AtariVectorEnv(**settings), np.array(seeds))
-    check_whole_games(args.env_kwargs, is_procgen=family == "procgen")
+    check_whole_games(args.env_id, args.env_kwargs, is_procgen=family == "procgen")
     if family == "atari":
         renamed = {"grayscale": "gray_scale", "frameskip": "frame_skip"}
         settings |= {renamed.get(name, name): x for name, x in ATARI.items()}
     return importlib.import_module("envpool").make_gymnasium(args.env_id, seed=seeds, **settings | args.env_kwargs)
 
 
-def check_whole_games(settings: Data, is_procgen: bool = False) -> None:
+def check_whole_games(env_id: str, settings: Data, is_procgen: bool = False) -> None:
     """An episode is a whole game, with its raw score."""
     unsafe = {"episodic_life", "life_loss_info", "reward_clip", "reward_clipping", "autoreset_mode", "batch_size"}
     unsafe |= {"max_episode_steps"} if is_procgen else set()
     if names := unsafe & settings.keys():
-        raise UsageError(f"{min(names)} would change what an episode means: see --episodic-life and --clip-reward")
+        raise UsageError(
+            f"{min(names)} would change what an episode of {env_id} is: see --episodic-life and --clip-reward"
+        )
 
 
 def atari_settings(args: Args) -> Data:
@@ -314,7 +316,7 @@ def atari_settings(args: Args) -> Data:
     registered = {name: x for name, x in registered.items() if x is not None and x not in usual.get(name, ())}
     own = {name: x for name, x in registered.items() if name in usual}
     settings: Data = registered | ATARI | own | args.env_kwargs
-    check_whole_games(settings)
+    check_whole_games(args.env_id, settings)
     if spec.additional_wrappers or not isinstance(settings["frameskip"], int):
         raise UsageError(f"cannot use {args.env_id} as it is registered: use ALE/...-v5 or NoFrameskip-v4")
     for name in "img_height", "img_width", "stack_num", "frameskip":
@@ -2344,8 +2346,8 @@ class Run:
     def try_normalizers(self) -> None:
         """On copies, so that `teach` refuses a faulty one before there is a folder."""
         for normalizer in (x for x in self.agent.modules() if isinstance(x, Normalizer)):
-            rows = torch.arange(8.0, device=self.device).unsqueeze(-1).repeat(1, len(normalizer.mean))
-            with suppress(RuntimeError):  # yours may take rows of another size
+            with suppress(RuntimeError, AttributeError):  # yours may take rows of another size, or keep no mean
+                rows = torch.arange(8.0, device=self.device).unsqueeze(-1).repeat(1, len(normalizer.mean))
                 teach(copy.deepcopy(normalizer), rows)
 
     def check_optimizers(self) -> None:

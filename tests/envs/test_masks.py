@@ -31,6 +31,7 @@ def test_a_policy_is_the_product_of_its_parts_over_the_legal_options(name, space
     for parameter in [*old.parameters(), *new.parameters()]:
         torch.nn.init.normal_(parameter, std=0.5)
     step = {"obs": {"obs": torch.randn(2, 50, 3)}, "state": {}}
+    step.update(start=torch.ones(2, 50, dtype=torch.bool), last_action=new.actions.zero.expand(2, 50, -1))
     if is_masked and counts:
         draws = torch.rand(2, 50, len(counts), max(counts)) * new.actions.exists
         step["legal"] = (draws > 0.6) | (draws == draws.amax(-1, keepdim=True))

@@ -58,8 +58,10 @@ def test_the_patches_are_made_again_after_a_change_and_a_conflict_waits():
     expected = patched("dropout", near).path.read_text()
     clash = "# The more pessimistic", "# The lesser"
     edited(near, clash, path="ppo.py")
-    assert refresh() == 1 and [path.name for path in Path("recipes").glob("*.py")] == ["kl-penalty.py"]
-    shutil.copy(patched("kl-penalty", near).path, "recipes/kl-penalty.py")
+    replace_the_loss = {"kl-penalty", "pqn"}
+    assert refresh() == 1 and {path.stem for path in Path("recipes").glob("*.py")} == replace_the_loss
+    for name in replace_the_loss:
+        shutil.copy(patched(name, near).path, f"recipes/{name}.py")
     assert refresh() == 0 and Path("recipes/kl-penalty.patch").read_text().startswith("An adaptive")
     subprocess.run("patch --fuzz=0 -o my_ppo.py ppo.py recipes/dropout.patch".split(), check=True)
     assert Path("my_ppo.py").read_text() == expected.replace(*clash)
