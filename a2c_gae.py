@@ -1551,7 +1551,7 @@ def train(args: Args, callback: Callable | None = None) -> Data:
             remaining = 1 - run.global_step / args.total_timesteps
             if args.anneal_lr:
                 for group in run.param_groups:  # of every optimiser
-                    group["lr"] = group["initial_lr"] * remaining
+                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * remaining
             metrics: dict[str, Any] = {"charts/learning_rate": run.param_groups[0]["lr"]}
 
             with run.phase("rollout"):

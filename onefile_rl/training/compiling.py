@@ -149,11 +149,23 @@ class Compiled:
         options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
         result = torch._inductor.compile(graph, inputs, options)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
+        outputs = [node.meta["example_value"] for node in graph.graph.output_node().all_input_nodes]
+        if any(has_one_column(x) for x in outputs):
+            return lambda *given: [with_usual_strides(x) if has_one_column(x) else x for x in result(*given)]
         return result
 
 
 def parameters_among(arguments: Iterable[Any]) -> list[Tensor]:
     return [p for x in arguments if isinstance(x, nn.Module) for p in x.parameters()]
+
+
+def has_one_column(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.shape[1:] == (1,)
+
+
+def with_usual_strides(column: Tensor) -> Tensor:
+    """The compiler gives an axis of size 1 any stride, and an action that came back so would need a second graph."""
+    return column.squeeze(1).unsqueeze(1)
 
 
 def check_inputs(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:

@@ -109,6 +109,11 @@ def test_each_recipe(name):
         flags.append("--env-id examples.forage:Forage")
     if name == "distillation":
         flags.append(f"--distill-steps 150 --teacher {script.train(script.small(), *flags).path}")
+    if name == "pqn":  # it has no Box actions and no entropy bonus
+        flags = []
+    if name == "muon":  # only Adam's step can be captured
+        assert compare(script, *flags, uncaptured=("gradient_step",)) == ["act"]
+        return
     # One more graph for a number or a loss that changes, and for the first compiled action that returns to a memory.
     assert 2 <= len(compare(script, *flags)) <= 2 + (name in ("entropy-schedule", "distillation", "gru", "transformer"))
 
