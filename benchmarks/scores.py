@@ -111,7 +111,7 @@ TABLES = {
         for name, flags in ABLATIONS.items()
     },
     "ranks": {"ppo": f"--seeds {RANK_SEEDS} -- ppo.py --env-id HalfCheetah-v5"},
-    "atari": {},
+    "atari": {"breakout": "--seeds 1 -- ppo.py --env-id BreakoutNoFrameskip-v4"},
     "ppg": {
         "cartpole": f"{THREE} --grid arch=dual,detach -- ppg.py",
         "pendulum": f"{THREE} -- ppg.py --env-id Pendulum-v1 --total-timesteps 3e5 --stagger",
@@ -141,7 +141,6 @@ TABLES = {
 # The tables' runs of ppo_multigpu.py on two ranks, by folder.
 ON_TWO_RANKS = {
     "ranks": {f"two/seed={seed}": f"--env-id HalfCheetah-v5 --seed {seed} {COMMON}" for seed in RANK_SEEDS.split()},
-    "atari": {"pong": "--env-id PongNoFrameskip-v4 --total-timesteps 4e6 --num-threads 1"},
 }
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 # The tables that also compare across tasks, and the returns that count as 0 and 1 there.
