@@ -33,11 +33,12 @@ bench: .venv/bench.stamp
 	.venv/bin/python benchmarks/speed.py
 	.venv/bin/python benchmarks/solve.py
 
-# The first line keeps a machine without a GPU from skipping the tests and timing its CPU instead.
+# The second line keeps a machine without a GPU from skipping the tests and timing its CPU instead.
 # Only the files with such tests are collected, as the others need packages that take minutes to install.
 gpu: .venv/test.stamp
+	$(PIP) --editable '.[atari,multiagent]' sb3-contrib
 	.venv/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: torch finds no GPU')"
-	timeout 270 .venv/bin/python -m pytest -m cuda --numprocesses auto --maxprocesses 8 -v $(CUDA_TESTS); \
+	timeout 270 .venv/bin/python -m pytest -m cuda --numprocesses auto --maxprocesses 8 --dist worksteal -v $(CUDA_TESTS); \
 	tests=$$?; timeout 180 .venv/bin/python benchmarks/speed.py gpu --seconds 10 && exit $$tests
 
 .venv/base.stamp: pyproject.toml constraints.txt

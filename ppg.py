@@ -173,7 +173,7 @@ class Args:
     eval_only: bool = False  # evaluate --run-dir without training
 
     # -- Machine
-    cuda: Free[bool] = True  # use a CUDA GPU if there is one
+    cuda: Free[bool] = True  # use a CUDA GPU if there is one; for a small network, only if you give this flag
     device: Free[str | None] = None  # cpu, cuda, or mps for Apple's GPU; None: as --cuda says
     torch_deterministic: Free[bool] = True  # ask cuDNN for repeatable results
     tf32: Free[bool] = True  # on a GPU, multiply matrices at a lower precision, which is faster
@@ -1795,7 +1795,7 @@ def train(args: Args, callback: Callable | None = None) -> Data:
     with ExitStack() as cleanup:
         run = Run(args, callback, cleanup)
         args = run.args  # with the preset, or the stored run's flags, filled in
-        agent = Agent(*run.spaces, args).to(run.device, run.dtype)
+        agent = run.place(Agent(*run.spaces, args))
         optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)  # OpenAI keeps Adam's eps
         aux_optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, fused=True)
         run.restore(agent, optimizer=optimizer, aux_optimizer=aux_optimizer)  # whatever is named here is also saved
@@ -2527,19 +2527,31 @@ class Run:
     def set_up_torch(self) -> None:
         warn.cache_clear()
         self.device = find_device(self.args)
-        self.dtype = None if widest_float(self.device) == torch.float64 else torch.float32  # None converts nothing
         self.cleanup.enter_context(seeded(make_seeds(self.args.seed, "agent", 1)[0] + self.global_step))
         self.threads = Threads()
         self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # orthogonal weights depend on the thread count
         if self.device.type == "cuda":
-            self.set_until_done(torch.backends.cudnn, "deterministic", self.args.torch_deterministic)
-            for backend in torch.backends.cuda.matmul, torch.backends.cudnn:
+            cudnn: Any = torch.backends.cudnn
+            self.set_until_done(cudnn, "deterministic", self.args.torch_deterministic)
+            for backend in torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn:
                 self.set_until_done(backend, "fp32_precision", "tf32" if self.args.tf32 else "ieee")
         if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
             # By default glibc returns a CNN's activations to the system after every step, only to fault them in again.
             mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
             mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+
+    def place(self, agent: Agent) -> Agent:
+        """Move it to the run's device, which is only now settled."""
+        if not self.wants_gpu(agent):
+            self.device = torch.device("cpu")
+        return agent.to(self.device, None if widest_float(self.device) == torch.float64 else torch.float32)
+
+    def wants_gpu(self, agent: Agent) -> bool:
+        """A CPU is done with a small network before a GPU has launched its kernels."""
+        is_asked = not {"cuda", "device"}.isdisjoint([*self.given, *(self.progress["given"] or ())])
+        work = sum(parameter.numel() for parameter in agent.parameters()) * self.args.num_envs * self.args.num_steps
+        return is_asked or work > 5e7 or agent.encoder.has_cnn or self.family == "simulator"
 
     def choose_threads_and_library(self) -> None:
         """In a small network, calls cost more than arithmetic, and neither threads nor oneDNN gain anything."""

@@ -18,7 +18,7 @@ PIXELS = "--total-timesteps 2e6 --num-envs 32 --num-steps 64 --num-minibatches 8
 PIXELS += " --gae-lambda 0.95 --ent-coef 0.01 --hidden-size 64"
 # With PPG's published epochs (1, 1, 6), the one seed tried on MinAtar lost its entropy and stalled.
 PHASIC = "--arch detach --e-policy 3 --e-value 3 --e-auxiliary 3 --n-iteration 16 --num-aux-rollouts 8"
-STARPILOT = "--env-id StarpilotEasy-v0 --encoder nature --num-envs 16 --total-timesteps 4e5"  # what a CPU can do
+STARPILOT = "--env-id StarpilotEasy-v0 --encoder nature --num-envs 16 --total-timesteps 1.5e6"  # what a CPU can do
 THREE, FIVE = "--seeds 1 2 3", "--seeds 1 2 3 4 5"
 FRESH, FRESH_FOR_A2C = "--seeds 21 22 23", "--seeds 14 15 16 17 18"  # they took no part in choosing `continuous`
 RANK_SEEDS = "1 2 3 4 5 6 7 8 9 10"  # HalfCheetah's seeds differ too much for three to compare two scripts

@@ -116,11 +116,13 @@ def wait(args: argparse.Namespace) -> None:
 
 def gpu(args: argparse.Namespace) -> None:
     """For `make gpu`. On a CPU it takes long, so it runs only when named."""
-    print_header("Work", "Steps/s", "With `--compile`")
-    rows = {WORKLOADS["pong"].title: WORKLOADS["pong"].flags(), "PointMass, 4,096 x 24, 5 x 4": POINT_MASS.split()}
-    for title, flags in rows.items():
-        results = contest(both_ways(["ppo", *flags], args), args.seconds)
-        print_row(title, *(median(each.speeds) for each in results.values()))
+    print_header("Work", "Steps/s", "With `--compile`", "SB3", "Ratio (quartiles)", "With `--compile`")
+    pong = WORKLOADS["pong"]
+    commands = both_ways(["ppo", *pong.flags()], args) | {"peer": [PEER, "pong", 1, 1]}
+    *ours, theirs = (each.speeds for each in contest(commands, args.seconds).values())
+    print_row(pong.title, *map(median, ours), median(theirs), *(ratio(each, theirs) for each in ours))
+    results = contest(both_ways(["ppo", *POINT_MASS.split()], args), args.seconds)
+    print_row("PointMass, 4,096 x 24, 5 x 4", *(median(each.speeds) for each in results.values()), "", "", "")
 
 
 @contextmanager

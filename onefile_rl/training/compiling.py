@@ -6,7 +6,7 @@ This leans on private parts of torch, which is one reason why it is not in the s
 import gc
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from types import FunctionType
@@ -18,6 +18,7 @@ from torch._inductor import cpp_builder, exc
 from tqdm import tqdm
 
 from onefile_rl.errors import UsageError, warn
+from onefile_rl.training.cuda_graphs import replayed
 from onefile_rl.training.lstm_operator import register_lstm
 from onefile_rl.training.traced_adam import TracedAdam
 
@@ -33,6 +34,7 @@ BUILDING = {
     "cpp.use_decompose_tanh": True,
     "cpp.dynamic_threads": True,  # they follow the free cores
     "size_asserts": False,
+    "loop_ordering_after_fusion": False,  # on a GPU, it fails on clipping's _foreach_div_
     "fallback_random": True,  # the noise that the run would draw without the flag
 }
 
@@ -70,7 +72,6 @@ class Compiled:
     def __init__(self, function: Callable) -> None:
         self.function = function
         self.name = getattr(function, "__name__", function)
-        self.on_gpu = False
         self.calls = 0
         self.has_failed = False
         # torch files its graphs under the code and its name, so each function of each run needs its own.
@@ -81,26 +82,21 @@ class Compiled:
         )
         self.stand_in = lru_cache(8)(TracedAdam)
         self.shortcuts: list[tuple[Callable, Callable]] = []  # the guards and the code of each graph
-        self.grad_places: dict[Tensor, Tensor] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         self.calls += 1
         if self.calls == 1:
-            self.on_gpu = any(p.is_cuda for p in parameters_among(arguments))
             self.mode = current_mode()
         is_ready = self.calls > 2  # so that a mistake shows at once, with a plain traceback
         if is_ready and not self.has_failed and current_mode() == self.mode:
             try:
                 given = [self.stand_in(x).refreshed() if isinstance(x, torch.optim.Optimizer) else x for x in arguments]
-                return self.run_on_gpu(given) if self.on_gpu else self.run_on_cpu(given)
+                return self.run(given)
             except torch._dynamo.exc.FailOnRecompileLimitHit:
                 self.give_up("a Python number or a shape keeps changing; hold a number in a buffer of the agent")
             except torch._dynamo.exc.TorchDynamoException as error:
-                self.give_up(str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
-            except RuntimeError as error:
-                if not self.on_gpu:
-                    raise
-                self.give_up(f"its CUDA graph failed with {error!r:.200}")  # a fault of the function's own recurs below
+                cause = getattr(error, "inner_exception", error)
+                self.give_up(str(cause).strip().partition("\n")[0] or f"torch's compiler raised {cause!r}")
         return self.function(*arguments)
 
     def give_up(self, reason: str) -> None:
@@ -108,46 +104,27 @@ class Compiled:
         if IS_FIRST_RANK:
             warn(f"--compile cannot capture {self.name}, which runs as without the flag: {reason}")
 
-    def run_on_cpu(self, arguments: list[Any]) -> Any:
+    def run(self, arguments: list[Any]) -> Any:
         """torch.compile's own way in takes longer than acting does, so go straight to its guards and its code."""
         for fits, code in self.shortcuts:
             if fits({"function": self.function, "arguments": arguments}):
                 return code(self.function, arguments)
-        result = self.run_traced(arguments)
+        with torch._dynamo.config.patch(TRACING):
+            result = self.traced(self.function, arguments)
         with suppress(AttributeError):  # they are private, and another torch may keep them elsewhere
             entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(self.code)
             self.shortcuts = [(x.guard_manager.check, FunctionType(x.code, globals())) for x in entries]
         return result
-
-    def run_on_gpu(self, arguments: list[Any]) -> Any:
-        """A CUDA graph adds only to gradients that stay in place, and any next replay overwrites its results."""
-        parameters = parameters_among(arguments) if torch.is_grad_enabled() else []
-        if not any(isinstance(x, TracedAdam) for x in arguments):
-            for p in parameters:
-                p.grad = None if p.grad is None else self.place_for_grad(p).copy_(p.grad)
-        torch.compiler.cudagraph_mark_step_begin()
-        result = torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, self.run_traced(arguments))
-        for p in parameters:
-            p.grad = None if p.grad is None else p.grad.clone()
-        return result
-
-    def place_for_grad(self, p: Tensor) -> Tensor:
-        if p not in self.grad_places:
-            self.grad_places[p] = torch.empty_like(p)
-            torch._dynamo.mark_static_address(self.grad_places[p])
-        return self.grad_places[p]
-
-    def run_traced(self, arguments: list[Any]) -> Any:
-        with torch._dynamo.config.patch(TRACING):
-            return self.traced(self.function, arguments)
 
     def build(self, graph: torch.fx.GraphModule, inputs: list[Any], **_: Any) -> Callable:
         check_inputs(graph, inputs)
         use_fusable_calls(graph)
         if IS_FIRST_RANK:
             tqdm.write(f"Compiling {self.name}")
-        options = BUILDING | {"triton.cudagraphs" if self.on_gpu else "cpp_wrapper": True}
-        result = torch._inductor.compile(graph, inputs, options)
+        devices = devices_in(graph)
+        result = torch._inductor.compile(graph, inputs, BUILDING | {"cpp_wrapper": devices == {"cpu"}})
+        if devices == {"cuda"}:  # a replay would leave out any work on the host
+            result = replayed(result)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
         outputs = [node.meta["example_value"] for node in graph.graph.output_node().all_input_nodes]
         if any(has_one_column(x) for x in outputs):
@@ -155,8 +132,9 @@ class Compiled:
         return result
 
 
-def parameters_among(arguments: Iterable[Any]) -> list[Tensor]:
-    return [p for x in arguments if isinstance(x, nn.Module) for p in x.parameters()]
+def devices_in(graph: torch.fx.GraphModule) -> set[str]:
+    values = torch.utils._pytree.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return {x.device.type for x in values if isinstance(x, Tensor)}
 
 
 def has_one_column(x: Any) -> bool:

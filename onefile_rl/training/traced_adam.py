@@ -31,9 +31,6 @@ class TracedAdam:
             if index not in self.rates:
                 self.rates[index] = group["params"][0].new_zeros(())
             rate = self.rates[index].fill_(group["lr"])
-            if not rate.is_cpu:  # a CUDA graph may change only tensors that stay in place
-                for x in [rate, *(x for state in states for x in state.values())]:
-                    torch._dynamo.mark_static_address(x)
             self.param_groups.append(MappingProxyType(group | {"params": params, "lr": rate, "states": states}))
         return self
 

@@ -198,6 +198,12 @@ def test_nccl():
     assert succeed(job).step() >= 96 and "cuda" in job.output
 
 
+@pytest.mark.cuda
+def test_more_ranks_than_gpus_share_them():
+    job = torchrun(ranks := torch.cuda.device_count() + 1, SMALL, f"--cuda --num-envs {2 * ranks}")
+    assert succeed(job).step() >= 96 and "cuda" in job.output and "gloo" in job.output
+
+
 def enter_namespace(name, folder):
     with open(f"/run/netns/{name}") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from functools import partial
 from unittest import mock
 
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT, SCRIPTS, Script, Setup, refused, same_weights
-from in_process import again, refusal, train
+from in_process import again, refusal, run, train
 from manual import command
 from stand_in import DEVICE, as_the_gpu
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
 pytestmark = [pytest.mark.scripts("ppo"), pytest.mark.filterwarnings("ignore:.*to a meta parameter")]
 RANDOM = "--env-id probes:Random-v0"
@@ -62,6 +65,19 @@ def test_a_step_waits_only_for_an_action_that_the_host_needs_and_a_gradient_step
             return counts.total() - counts["upload"]
 
     assert count_waits("--num-steps 20 --num-minibatches 4") - count_waits("--num-steps 10") == 10 * waits
+
+
+@pytest.mark.scripts(*SCRIPTS)
+def test_a_small_network_takes_the_gpu_only_when_asked(script):
+    def device(*flags):
+        output = run(script, "--total-timesteps 1 --eval-episodes 0 --num-envs 16 --num-steps 8", *flags)
+        return re.search(r"parameters, on (\w+)", output)[1]
+
+    with as_the_gpu(script.module):
+        assert device() == "cpu"
+        assert device("--cuda --run-dir asked") == device("--run-dir asked --total-timesteps 200") == "meta"
+        assert device("--hidden-size 512") == device(RANDOM, "--hidden-size 4", {"obs": "grid"}) == "meta"
+        assert device("--env-id simulators:OnADevice --hidden-size 4") == "meta"
 
 
 def test_a_simulator_on_a_device_without_float64(script):
@@ -141,3 +157,26 @@ def test_a_gpu_trains_like_the_cpu_and_evaluates_without_one(script, task):
     assert "cuda" in gpu.output
     assert gpu.chart("losses/value_loss")[0] == pytest.approx(cpu.chart("losses/value_loss")[0], rel=0.02)
     assert again(script, gpu, "--eval-only --no-cuda").json("eval")["global_step"] == gpu.step()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("task", [task for task in APPLE if task not in ("simulator", "float64")])
+def test_a_gpu_repeats_a_run_and_hands_it_to_the_cpu_and_back(script, task):
+    flags = *APPLE[task], "--cuda --eval-episodes 2 --eval-max-steps 6"
+    run = train(script, *flags)
+    assert "on cuda" in run.output and same_weights(run, train(script, *flags))
+    assert "on cpu" in again(script, run, "--no-cuda --total-timesteps 192").output
+    assert "on cuda" in again(script, run, "--cuda --total-timesteps 288").output and run.step() >= 288
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flag", ["--tf32", "--no-tf32"])
+def test_no_tf32_reaches_every_kind_of_layer(script, flag):
+    def error(layer, x):
+        exact = tree_leaves(layer.double()(x.double()))[0]
+        return ((tree_leaves(layer.float().cuda()(x.cuda()))[0].cpu() - exact).norm() / exact.norm()).item()
+
+    Setup(script, "--cuda", flag)
+    rows, images = torch.randn(8, 64, 256), torch.randn(64, 64, 16, 16)
+    errors = [error(nn.Linear(256, 256), rows), error(nn.LSTM(256, 256), rows), error(nn.Conv2d(64, 64, 3), images)]
+    assert max(errors) < 2e-5 if flag == "--no-tf32" else min(errors) > 2e-5

@@ -195,32 +195,6 @@ def test_the_graphs_are_fit_for_cuda_graphs(monkeypatch):
     assert any(re.match(r"onefile_rl.lstm.*gradients", name) for name in learning)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("flags", [(POINT_MASS,), MEMORY])
-@pytest.mark.scripts("ppo", "ppg")
-def test_cuda_graphs_learn_what_eager_does(script, flags):
-    flags += ("--cuda --no-tf32", script.optional(n_aux_grad_accum=2))
-    assert compare(script, *flags, prepare=fail_without_cuda_graphs)
-
-
-def fail_without_cuda_graphs():
-    import torch._inductor.config
-
-    ignore_rounding_in_adam()
-    torch._inductor.config.triton.cudagraph_or_error = True
-
-
-def take_the_way_in_for_a_gpu():
-    trace_only()
-    Compiled.run_on_cpu = Compiled.run_on_gpu
-
-
-def test_the_way_in_for_a_gpu_keeps_results_and_gradients():
-    script = edited((READY, f"{READY}        agent.actor[0].requires_grad_(False)\n"), source=PPG.path)
-    graphs = compare(script, "--n-aux-grad-accum 2", prepare=take_the_way_in_for_a_gpu)
-    assert graphs == ["act", "gradient_step", *["backpropagate"] * 2]  # the second piece adds to a gradient
-
-
 def test_a_graph_serves_any_number_of_threads_but_only_its_own_grad_mode(capsys):
     compiled, x = Compiled(lambda x: (x * 2).sum(0)), torch.ones(500, 300, requires_grad=True)
     CLEANUP.callback(torch.set_num_threads, torch.get_num_threads())
