@@ -2789,7 +2789,8 @@ class Logs:
             if x.dtype != torch.uint8 and x.shape[:2] in ((steps, num_envs), (steps + 1, num_envs)):
                 self.histograms[tag] = x[:steps][valid.to(x.device)]
             else:
-                self.images[tag] = as_image(tag, x.cpu())
+                require_package(f"The image {tag}")
+                self.images[tag] = onefile_rl.as_image(tag, x.cpu())
 
     def add_episodes(self, steps: np.ndarray, episodes: Data) -> dict[str, float]:
         """Returns their means. `steps` is the global step after each row of the rollout."""
@@ -2835,22 +2836,6 @@ class Logs:
         summary = self.run.summary()
         score = "no episode has ended" if summary["train_return"] is None else f"return {summary['train_return']:,.2f}"
         return f"{score}, {summary['sps']:,.0f} steps/s"
-
-
-def as_image(tag: str, image: Tensor) -> np.ndarray:
-    """[height, width, channels] in bytes. Other numbers run from 0 to 1, or are scaled to fit if they go further."""
-    if image.ndim not in (2, 3):
-        raise UsageError(f"the metric {tag} has the shape {tuple(image.shape)}: give a number, [T, N] or one image")
-    image = torch.atleast_3d(image)
-    is_rgba = image.shape[-1] == 4 and image.dtype == torch.uint8
-    image = image.movedim(0, -1) if len(image) < image.shape[-1] else image  # the shorter end holds the channels
-    if image.shape[-1] != 3 and not is_rgba:
-        image = torch.cat(image.split(1, -1), 1)  # side by side
-    if image.dtype != torch.uint8:
-        image = image.float().nan_to_num(0, 0, 0)
-        low, high = image.min().clamp(max=0), image.max().clamp(min=1)
-        image = (255 * (image - low) / (high - low)).round().byte()
-    return image.numpy().copy()
 
 
 def start_wandb(run: Run) -> Any:

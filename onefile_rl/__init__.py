@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from onefile_rl.training.compiling import compiler as compiler
     from onefile_rl.training.curriculum import connect_callback as connect_callback
     from onefile_rl.training.hooks import make_hooks as make_hooks
+    from onefile_rl.training.images import as_image as as_image
     from onefile_rl.training.scales import scale_metrics as scale_metrics
     from onefile_rl.training.self_play import play_turns as play_turns
     from onefile_rl.training.stalls import explain_stall as explain_stall
 else:
     MODULES = {
         "adapt_spaces": "formats.spaces",
+        "as_image": "training.images",
         "compiler": "training.compiling",
         "connect_callback": "training.curriculum",
         "explain_stall": "training.stalls",
