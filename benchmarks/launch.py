@@ -26,7 +26,8 @@ class Process:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         self.errors, self.command = Path(folder, "errors.txt"), [sys.executable, *map(str, arguments)]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "benchmarks")])
+        folders = str(ROOT), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         pipes: Any = dict(
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stack.enter_context(self.errors.open("w"))
         )

@@ -6,6 +6,7 @@ This leans on private parts of torch, which is one reason why it is not in the s
 import gc
 import os
 import secrets
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
@@ -122,7 +123,8 @@ class Compiled:
         if IS_FIRST_RANK:
             tqdm.write(f"Compiling {self.name}")
         devices = devices_in(graph)
-        result = torch._inductor.compile(graph, inputs, BUILDING | {"cpp_wrapper": devices == {"cpu"}})
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # advice on torch's own settings
+            result = torch._inductor.compile(graph, inputs, BUILDING | {"cpp_wrapper": devices == {"cpu"}})
         if devices == {"cuda"}:  # a replay would leave out any work on the host
             result = replayed(result)
         gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def insist_on_replays():
-    def try_out(recording, inputs):
+    def call(recording, inputs):
         outputs = real(recording, inputs)
         assert recording.can_record
         return outputs
@@ -26,7 +26,7 @@ def insist_on_replays():
         return {"cuda"}
 
     ignore_rounding_in_adam()
-    real, cuda_graphs.Recording.try_out = cuda_graphs.Recording.try_out, try_out
+    real, cuda_graphs.Recording.__call__ = cuda_graphs.Recording.__call__, call
     real_devices_in, compiling.devices_in = compiling.devices_in, devices_in
 
 
