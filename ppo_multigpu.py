@@ -1993,6 +1993,8 @@ def given_flags(args: Args) -> Data:
         if "env_id" not in given:
             sends_logs = "track" not in given and file.flags["track"]
             check_trust(file.as_stored(sign), "give --env-id too", sends_logs)
+        if "cuda" in given and file.flags["device"]:  # which would overrule it
+            given.setdefault("device", None)
         given = file.chosen | given
     return {name: checked_flag(name, x) for name, x in given.items()}
 
@@ -2047,7 +2049,8 @@ def resolve(given: Data, stored: Data, source: Data) -> Args:
 def stored_flags(args: Args, stored: Data) -> Data:
     """Those of a run that is continued or evaluated. A flag that the run predates had its default."""
     flags = {name: stored["args"].get(name, x) for name, x in plain_flags(Args()).items()}
-    flags["device"] = flags["device"] if has_device(flags["device"]) else None  # it may have trained elsewhere
+    if "cuda" in vars(args)["given"] or not has_device(flags["device"]):  # it may have trained elsewhere
+        flags["device"] = None
     if "env_id" not in vars(args)["given"]:
         check_trust(stored, "repeat its --env-id", sends_logs=flags["track"] and not args.eval_only)
     if stored.get("is_best") and not args.eval_only:
@@ -2383,7 +2386,7 @@ class Run:
             mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
 
     def place(self, agent: Agent) -> Agent:
-        """Move it to the run's device, which is only now settled."""
+        """Choose between the GPU and the CPU, now that the network is known, and move the agent there."""
         if not self.wants_gpu(agent):
             self.device = torch.device("cpu")
         return agent.to(self.device, None if widest_float(self.device) == torch.float64 else torch.float32)

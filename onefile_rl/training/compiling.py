@@ -68,7 +68,7 @@ def current_mode() -> tuple[bool, ...]:
 
 
 class Compiled:
-    """A function as one graph, or else as it is. In pieces, it could skip `backward` or `step` and say nothing."""
+    """Runs a function as one graph, or else uncompiled. In pieces, it could skip `backward` or `step` in silence."""
 
     def __init__(self, function: Callable) -> None:
         self.function = function
@@ -127,7 +127,7 @@ class Compiled:
             result = torch._inductor.compile(graph, inputs, BUILDING | {"cpp_wrapper": devices == {"cpu"}})
         if devices == {"cuda"}:  # a replay would leave out any work on the host
             result = replayed(result)
-        gc.freeze()  # or a rollout's many small objects set off searches for garbage through all of the compiler's
+        gc.freeze()  # the compiler leaves many objects, which would slow every later garbage collection
         outputs = [node.meta["example_value"] for node in graph.graph.output_node().all_input_nodes]
         if any(has_one_column(x) for x in outputs):
             return lambda *given: [with_usual_strides(x) if has_one_column(x) else x for x in result(*given)]

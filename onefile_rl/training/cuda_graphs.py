@@ -16,7 +16,7 @@ from onefile_rl.errors import warn
 
 
 def replayed(run: Callable) -> Callable:
-    """With a recording for each set of shapes and of Python numbers."""
+    """`run`, replayed. A graph holds its shapes and Python numbers fixed, so each set of them gets its own."""
     recording_for = lru_cache(8)(lambda key: Recording(run))
     return lambda *inputs: recording_for(tuple(getattr(x, "shape", x) for x in inputs))(inputs)
 
@@ -36,7 +36,7 @@ class Recording:
         if self.is_new:
             return self.warm_up(inputs)
         moved = {i for i, place in self.places.items() if inputs[i].data_ptr() != place.data_ptr()}
-        if self.can_record and (self.graph is None or not moved <= self.copied):
+        if self.can_record and (self.graph is None or moved - self.copied):
             self.copied |= moved
             self.record(inputs)
         if self.graph is None:
@@ -46,7 +46,7 @@ class Recording:
                 self.places[i].copy_(inputs[i])
             self.graph.replay()
             for i in self.copied:  # the graph may have changed one, as when it adds to a gradient
-                inputs[i].copy_(self.places[i])
+                inputs[i].data.copy_(self.places[i])  # unseen by autograd, which may still need an unchanged one
         return [x.clone() for x in self.outputs]  # the next replay overwrites them
 
     def warm_up(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -65,7 +65,7 @@ class Recording:
             # NCCL and simulators have threads of their own.
             with torch.cuda.graph(self.graph, capture_error_mode="thread_local"), refusing_to_wait():
                 self.outputs = self.run(*(self.places[i] if i in self.copied else x for i, x in enumerate(inputs)))
-        except RuntimeError as error:  # nothing has run yet
+        except RuntimeError as error:  # recording executes nothing, so the ordinary call can follow
             self.graph, self.can_record = None, False
             warn(f"--compile cannot make a CUDA graph of one function, which is slower for that: {error!r:.100}")
 

@@ -80,6 +80,15 @@ def test_a_small_network_takes_the_gpu_only_when_asked(script):
         assert device("--env-id simulators:OnADevice --hidden-size 4") == "meta"
 
 
+@pytest.mark.scripts(*SCRIPTS)
+def test_no_cuda_overrides_the_device_of_an_earlier_run(script):
+    with as_the_gpu(script.module):
+        first = train(script, "--device meta --hidden-size 4")
+        assert "on meta" in first.output
+        assert "on cpu" in run(script, "--flags-from", first.path / "config.json", "--no-cuda")
+        assert "on cpu" in again(script, first, "--no-cuda --total-timesteps 192").output
+
+
 def test_a_simulator_on_a_device_without_float64(script):
     """As on a Mac, where the simulator may be on the GPU and the agent is on the CPU."""
     flags = "--log-info terms --eval-episodes 1 --critic-obs secret --env-id"

@@ -108,3 +108,16 @@ def test_replays_keep_results_and_gradients():
     script = edited((READY, f"{READY}        agent.actor[0].requires_grad_(False)\n"), source=PPG.path)
     graphs = compare(script, "--n-aux-grad-accum 2", prepare=replay_on_the_cpu)
     assert graphs == ["act", "gradient_step", *["backpropagate"] * 2]  # the second piece adds to a gradient
+
+
+def differentiate_around_replays():
+    replay_on_the_cpu()
+    layer, compiled = nn.Linear(3, 1), compiling.Compiled(lambda x: 2 * x)
+    for _ in range(8):
+        y = layer(x := torch.randn(5, 3))
+        assert compiled(x).equal(2 * x)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), layer.weight)[0][0], x.sum(0))
+
+
+def test_an_input_of_a_replay_can_still_be_differentiated_through():
+    PPG.run("--help", prepare=differentiate_around_replays)  # in a process of its own, as it replaces parts of torch
