@@ -18,11 +18,11 @@ RENAMED_IN_2 = {
     r"^(actor|critic)\.second": r"\1.2",
 }
 RENAMED_IN_3 = {r"(\.parts\.[^.]+)\.(moments|mean|std|nonzeros)$": r"\1.normalizer.\2"}
-RELEASED_SCRIPTS = {  # how the SHA-256 of each script that wrote format 1 or 2 begins
-    "ppo": ("c5b2bff3a1d9", "3863f0853e5a", "b1c5c27c4b50"),
-    "ppo_multigpu": ("ec47c89186e4", "2aaab2dae069", "16489c5849fb"),
-    "ppg": ("2be3630e4bf9", "9976c37ba445", "1f0311089419"),
-    "a2c_gae": ("dbf96a62370f", "fe54a9672392", "b9e509773b72"),
+RELEASED_SCRIPTS = {  # how the SHA-256 of each released script begins
+    "ppo": ("c5b2bff3a1d9", "3863f0853e5a", "b1c5c27c4b50", "4d62d4049bb6"),
+    "ppo_multigpu": ("ec47c89186e4", "2aaab2dae069", "16489c5849fb", "1c16e7e95ee9"),
+    "ppg": ("2be3630e4bf9", "9976c37ba445", "1f0311089419", "21e00902de48"),
+    "a2c_gae": ("dbf96a62370f", "fe54a9672392", "b9e509773b72", "fc523761dbd3"),
 }
 
 

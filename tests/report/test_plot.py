@@ -106,7 +106,7 @@ def test_bad_flags():
     assert not Path("x.png").exists()
 
 
-@pytest.mark.parametrize("archive", ["format-1", "format-2", "runs-0.3.0"])
+@pytest.mark.parametrize("archive", ["format-1", "format-2", "runs-0.3.0", "runs-0.4.0"])
 def test_every_run_that_a_release_stored_plots(archive):
     Path("runs").symlink_to(unpacked(archive))
     folders = [path.parent for path in unpacked(archive).rglob("episodes.csv")]

@@ -1,6 +1,6 @@
 """What earlier releases left behind: their runs and their scripts, from the archives in tests/data.
 
-The programs that made the archives are tests/support/store_*.py of commit 65669a2.
+store_release.py makes a release's archive. Those before 0.4.0 came from tests/support/store_*.py of commit 65669a2.
 """
 
 import atexit

@@ -26,7 +26,7 @@ USUAL = "runs-0.3.0/masks-lstm", "runs-0.3.0/old-spaces", "format-1/ppg-dual-lst
 
 
 def list_runs():
-    for archive in "runs-0.3.0", "format-2", "format-1":
+    for archive in "runs-0.4.0", "runs-0.3.0", "format-2", "format-1":
         with tarfile.open(DATA / f"{archive}.tar.xz") as files:
             folders = [Path(name).parent for name in files.getnames() if name.endswith("checkpoint.pt")]
         yield from (f"{archive}/{folder}" for folder in folders if folder.parts[0] not in ("sweep", "study"))
@@ -51,7 +51,7 @@ def opened(name, monkeypatch, tmp_path):
 
 
 def trusted(run):
-    """No earlier release signed its runs, so one that names a module needs its id again."""
+    """These runs are not signed with this user's key, so one that names a module needs its id again."""
     return {"env_id": run.checkpoint()["args"]["env_id"]}
 
 
@@ -96,8 +96,9 @@ def test_it_gives_its_answers_and_repeats_its_evaluation(name, opened):
     before = run.contents()
     result = script.train(script.Args(run_dir="run", eval_only=True, cuda=False, **trusted(run)))
     if run.path / "eval.json" in before:
-        assert run.contents().items() > before.items()
         stored = script.read_checkpoint("run")
+        is_other_script = stored.get("script_hash") != script.SOURCE_HASH  # its evaluation gets a file of its own
+        assert run.contents().items() >= before.items() and len(run.contents()) == len(before) + is_other_script
         count = len(run.json("eval")["returns"])
         if stored["is_adapted"]:  # those releases played all episodes in one environment
             count = 1
